@@ -8,8 +8,10 @@ from siglip_jax.errors import UserError
 # Imported on first use, so that `siglip --help` does not wait for JAX.
 _HOMES = {
     "Model": "inference.model",
-    "load": "inference.model",
-    "evaluate": "evaluation.suite",
+    "VisionLanguageModel": "inference.vlm",
+    "load": "inference.loading",
+    "generate": "inference.generate",
+    "evaluate": "evaluation.evaluate",
     "train": "training.run",
     "classify": "inference.classify",
     "rescore": "inference.classify",

@@ -23,6 +23,9 @@ class Stack:
     # Forward FLOPs for one example below and above the blocks.
     input_flops: float = 0
     output_flops: float = 0
+    output_bytes: int = 0
+    # A frozen decoder only passes gradients on.
+    has_weight_gradients: bool = True
 
     @classmethod
     def of(cls, tower: ImageTower | TextTower, embed_dim: int, *, trained_depth: int, is_trained: bool) -> "Stack":
@@ -57,9 +60,9 @@ class Stack:
     def backward_flops(self) -> float:
         if not self.is_trained:
             return 0
-        return 2 * (self.trained_depth * self.layer_flops + self.output_flops) + self.input_flops * (
-            self.trained_depth == self.depth
-        )
+        return (1 + self.has_weight_gradients) * (
+            self.trained_depth * self.layer_flops + self.output_flops
+        ) + self.input_flops * (self.trained_depth == self.depth)
 
     def activation_bytes(self, execution: "Execution") -> tuple[float, float]:
         """For one example: what the forward pass keeps for the backward pass, and the room to work on one layer."""
@@ -70,7 +73,7 @@ class Stack:
             "dots": 4 * self.width + size * (4 * self.width + self.mlp_width),
             "full": 4 * self.width,
         }
-        return self.tokens * self.trained_depth * kept[execution.remat], self.tokens * layer * (
+        return self.tokens * self.trained_depth * kept[execution.remat] + self.output_bytes, self.tokens * layer * (
             1.2 if self.is_trained else 0.3
         )
 
@@ -132,8 +135,13 @@ def memory(workload: Workload, execution: Execution) -> Memory:
     # A microbatch's gradient exists beside the sum so far.
     per_trained = _OPTIMIZER_BYTES[workload.optimizer] + (4 if in_one_pass else 8)
     kept, working = zip(*(stack.activation_bytes(execution) for stack in workload.stacks), strict=True)
-    # In one pass all towers' activations wait for the loss. Microbatches go through one tower at a time.
-    per_example = sum(kept) + max(working) if in_one_pass else max(map(sum, zip(kept, working, strict=True)))
+    # In one pass all towers' activations wait for the loss. A contrastive loss's microbatches go through one
+    # tower at a time.
+    per_example = (
+        sum(kept) + max(working)
+        if in_one_pass or not workload.embed_dim
+        else max(map(sum, zip(kept, working, strict=True)))
+    )
     tile = min(execution.tile_size, rows)
     return Memory(
         weights=4 * workload.parameters // fsdp + gathered,

@@ -71,3 +71,16 @@ def choose_layout(
         raise UserError(f"mesh.fsdp={execution.fsdp} must divide the {devices // slices} chips of one slice: {ways}.")
     microbatch = config.microbatch_size or largest_microbatch(workload, execution, device_memory) or 1
     return dataclasses.replace(execution, microbatch_size=min(microbatch, workload.batch_size // devices))
+
+
+def without_remat(
+    config: TrainConfig, workload: Workload, execution: Execution, device_memory: int
+) -> Execution | None:
+    """The layout that keeps all activations, which is the fastest unless it costs a second pass."""
+    plain = dataclasses.replace(execution, remat="none")
+    if fits(workload, plain, device_memory):
+        return plain
+    if config.microbatch_size or execution.microbatch_size == workload.batch_size // execution.devices:
+        return None
+    size = largest_microbatch(workload, plain, device_memory) or 0
+    return dataclasses.replace(plain, microbatch_size=size) if 4 * size >= execution.microbatch_size else None

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import sys
+import unicodedata
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -29,16 +30,16 @@ def run(args: Namespace) -> Output | None:
     return output if cluster.is_leader() else None
 
 
+def _printable(text: str, keep: str = "") -> str:
+    """Names, captions and answers come from files and models, and must not steer the terminal."""
+    return "".join(" " if unicodedata.category(c) == "Cc" and c not in keep else c for c in text)
+
+
 def table(rows: Iterable[Sequence[Any]], indent: str = "") -> str:
     def cell(value: Any) -> str:
         if isinstance(value, float):
             return f"{value:.4f}"
-        # Names and captions come from files, and must not steer the terminal.
-        return (
-            f"{value:,}"
-            if type(value) is int
-            else "".join(c if c.isprintable() else " " for c in str("-" if value is None else value))
-        )
+        return f"{value:,}" if type(value) is int else _printable(str("-" if value is None else value))
 
     cells = [[cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -69,6 +70,7 @@ def _eval(args: Namespace) -> Output:
         retrieval=args.retrieval,
         zeroshot=f"{args.zeroshot}#classes={args.class_names}" if args.class_names else args.zeroshot,
         probe=args.probe,
+        captions=args.captions,
         templates=_texts(args.template, args.template_file),
     )
     return Output(scores, table(scores.items()))
@@ -90,10 +92,30 @@ def _classify(args: Namespace) -> Output:
     return Output({"results": results}, "\n".join(texts))
 
 
+def _generation_options(args: Namespace) -> dict[str, Any]:
+    names = "prompt", "crops", "max_new_tokens", "samples", "temperature", "top_k", "top_p", "seed"
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _generate(args: Namespace) -> Output:
+    if not args.image and args.prompt is None:
+        raise siglip_jax.UserError("Give --image IMAGE, --prompt TEXT, or both.")
+    answers = siglip_jax.generate(args.model, args.image, **_generation_options(args))
+    if not all(answer.finished for answer in answers):
+        print("The answer was cut off at --max-new-tokens, or at the end of the context.", file=sys.stderr)
+    fields = {"text": answers[0].text, "answers": [dataclasses.asdict(answer) for answer in answers]}
+    return Output(fields, "\n\n".join(_printable(answer.text, keep="\n\t") for answer in answers))
+
+
 def _rescore(args: Namespace) -> Output:
-    matches = siglip_jax.rescore(args.model, args.image, _texts(args.captions, args.caption_file))
+    captions = _texts(args.captions, args.caption_file)
+    matches = siglip_jax.rescore(
+        args.model, args.image, captions, generator=args.generator, **_generation_options(args)
+    )
     rows, text = _matches(matches, "caption")
-    return Output({"image": args.image, "best": matches[0].text, "captions": rows}, f"{matches[0].text}\n{text}")
+    return Output(
+        {"image": args.image, "best": matches[0].text, "captions": rows}, f"{_printable(matches[0].text)}\n{text}"
+    )
 
 
 def _embed(args: Namespace) -> Output:
@@ -114,8 +136,11 @@ def _search(args: Namespace) -> Output:
 
 
 def _plot(args: Namespace) -> Output:
-    fields = dataclasses.asdict(siglip_jax.plot(args.model, args.data, args.out, pairs=args.pairs, matrix=args.matrix))
-    return Output(fields, table(fields.items()))
+    options = {name: getattr(args, name) for name in ("pairs", "matrix", "prompt", "crops")}
+    data = [args.data, *args.image] if args.image else args.data
+    fields = dataclasses.asdict(siglip_jax.plot(args.model, data, args.out, **options))
+    nearest = [(f"nearest to {word}", distance) for word, distance in fields.get("nearest", {}).items()]
+    return Output(fields, table([*(item for item in fields.items() if item[0] != "nearest"), *nearest]))
 
 
 def _export(args: Namespace) -> Output:
@@ -186,6 +211,7 @@ _HANDLERS = {
     "eval": _eval,
     "classify": _classify,
     "rescore": _rescore,
+    "generate": _generate,
     "embed": _embed,
     "search": _search,
     "plot": _plot,

@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--probe", nargs=2, metavar=("TRAIN", "TEST"), help="fit a linear probe to labelled DATA, and test it"
     )
+    evaluate.add_argument("--captions", metavar="DATA", help="images with captions, for a vision-language model's loss")
     _add_templates(evaluate)
     _add_cluster(evaluate)
 
@@ -99,9 +100,17 @@ def _parser() -> argparse.ArgumentParser:
     rescore.add_argument("image", metavar="IMAGE")
     rescore.add_argument("captions", nargs="*", metavar="CAPTION")
     rescore.add_argument("--caption-file", metavar="FILE", help="one candidate on each line")
+    rescore.add_argument("--generator", metavar="VLM", help="a vision-language model that writes candidates")
+    _add_generation(rescore, samples=8, temperature=0.8, max_new_tokens=40)
 
-    plot = command("plot", "Draw the similarity matrix and a map of the shared space.", model=True)
-    plot.add_argument("data", metavar="DATA", help=_DATA)
+    generate = command("generate", "Print a vision-language model's answer.", model=True)
+    generate.add_argument("--image", action="append", default=[], metavar="IMAGE", help="repeat it for several")
+    _add_generation(generate, samples=1, temperature=0, max_new_tokens=128)
+
+    plot = command("plot", "Draw a dual encoder's shared space, or what a vision-language model sees.", model=True)
+    plot.add_argument("data", metavar="DATA", help=f"{_DATA}; for a vision-language model, also an IMAGE")
+    plot.add_argument("--image", action="append", default=[], metavar="IMAGE", help="a further image of the prompt")
+    _add_prompt(plot)
     plot.add_argument("--out", required=True, metavar="PNG")
     plot.add_argument("--pairs", type=_positive, default=100, help="pairs on the map (100)")
     plot.add_argument("--matrix", type=_positive, default=8, help="pairs in the matrix (8)")
@@ -127,6 +136,25 @@ def _add_templates(parser: argparse.ArgumentParser) -> None:
         help='a prompt, "a photo of a {}." by default; repeat it for an ensemble',
     )
     parser.add_argument("--template-file", metavar="FILE", help="one prompt on each line, or a JSON list")
+
+
+def _add_prompt(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", metavar="TEXT", help="images come first, or where it says <image>")
+    parser.add_argument(
+        "--crops", action=argparse.BooleanOptionalAction, help="Pan & Scan, or tiles (on where they apply)"
+    )
+
+
+def _add_generation(parser: argparse.ArgumentParser, **defaults: float) -> None:
+    _add_prompt(parser)
+    parser.add_argument("--max-new-tokens", type=_positive, metavar="N", help=f"({defaults['max_new_tokens']})")
+    parser.add_argument("--samples", type=_positive, metavar="N", help=f"({defaults['samples']})")
+    parser.add_argument("--temperature", type=float, metavar="T", help=f"0 is greedy ({defaults['temperature']})")
+    parser.add_argument("--top-k", type=_positive, metavar="K", help="sample among the likeliest K tokens (50)")
+    parser.add_argument(
+        "--top-p", type=float, metavar="P", help="and among the fewest of them that hold this share (1)"
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="(0)")
 
 
 def _add_cluster(parser: argparse.ArgumentParser) -> None:

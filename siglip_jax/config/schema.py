@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from siglip_jax.models.architecture import Activation, ImagePooling, Projector, Size, Style, TextPooling
+from siglip_jax.models.language.architecture import ProjectorKind
 
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
@@ -64,6 +65,27 @@ class LossConfig:
     max_scale: Positive | None = None
     precision: Literal["highest", "high", "default"] = "highest"
     tile_size: Count | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ResamplerConfig:
+    latents: Count = 64
+    depth: Count = 6
+    heads: Count = 8
+    head_width: Count = 64
+    every: Count = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CaptionConfig:
+    language_model: str | None = None
+    # Unset: "mlp", or that of a vision-language model in init_from.
+    projector: ProjectorKind | None = None
+    merge: Count | None = None
+    length: Annotated[int, Field(ge=2)] = 64
+    prompt: str = "Describe this image."
+    chat_template: bool = False
+    resampler: ResamplerConfig = ResamplerConfig()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,7 +166,7 @@ class MeshConfig:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ComputeConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    remat: Literal["none", "dots", "full"] = "dots"
+    remat: Literal["auto", "none", "dots", "full"] = "auto"
     fused_attention: bool = True
 
 
@@ -160,7 +182,7 @@ class SweepConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    task: Literal["image_text", "simclr"] = "image_text"
+    task: Literal["image_text", "simclr", "caption"] = "image_text"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 1024
     microbatch_size: Count | None = None
@@ -175,6 +197,7 @@ class TrainConfig:
     profile_steps: tuple[Count, Count] | None = None
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
+    caption: CaptionConfig = CaptionConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     freeze: FreezeConfig = FreezeConfig()
     data: DataConfig = DataConfig()

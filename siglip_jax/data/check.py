@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from siglip_jax import files
+from siglip_jax.data.chat import CaptionTokenizer
 from siglip_jax.data.examples import ExampleMaker
 from siglip_jax.data.images import BrokenExample, Preprocessing
 from siglip_jax.data.records import Record, short_hash
@@ -36,7 +37,7 @@ class Report:
     sheet: str | None = None
 
 
-def inspect(data: TrainingSet, tokenizer: Tokenizer, *, limit: int | None = None) -> Report:
+def inspect(data: TrainingSet, tokenizer: Tokenizer | CaptionTokenizer, *, limit: int | None = None) -> Report:
     report, truncated, labels = Report(text_length=tokenizer.length), 0, set()
     # Eight bytes for each, so that the check of a large set stays small.
     caption_hashes, image_hashes = array.array("B"), array.array("B")
@@ -76,7 +77,9 @@ def _hash_if_readable(record: Record) -> bytes | str:
         return str(error)
 
 
-def draw_examples(data: TrainingSet, preprocessing: Preprocessing, tokenizer: Tokenizer, path: files.PathLike) -> None:
+def draw_examples(
+    data: TrainingSet, preprocessing: Preprocessing, tokenizer: Tokenizer | CaptionTokenizer, path: files.PathLike
+) -> None:
     """The first training examples, resized and augmented, with the text that their tokens spell."""
     from siglip_jax import plotting  # Matplotlib is slow to import.
 
@@ -85,9 +88,7 @@ def draw_examples(data: TrainingSet, preprocessing: Preprocessing, tokenizer: To
         range(min(data.size, _SHEET_EXAMPLES))
     ).arrays
     notes = (
-        [tokenizer.definition.decode(ids.tolist()).strip() for ids in arrays["text"]]
-        if has_text
-        else [""] * len(arrays["image"])
+        [tokenizer.decode(ids.tolist()).strip() for ids in arrays["text"]] if has_text else [""] * len(arrays["image"])
     )
     title = f"As the model sees them: {preprocessing.resolution} px, at most {tokenizer.length} tokens"
     plotting.draw_sheet(path, title, list(arrays["image"]), notes)

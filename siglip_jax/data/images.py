@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -73,6 +74,15 @@ class Preprocessing:
     def normalise(self, pixels: Any) -> Any:
         """Takes NumPy or JAX arrays."""
         return (pixels / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+
+
+def as_image_list(images: Any) -> Iterable[ImageLike]:
+    is_one = (
+        images.ndim < 4
+        if isinstance(images, np.ndarray)
+        else isinstance(images, str | os.PathLike | bytes | Image.Image)
+    )
+    return [images] if is_one else images
 
 
 def read_image_file(path: files.PathLike) -> bytes:

@@ -39,9 +39,7 @@ class Tokenizer:
                 normalizers.NFKC(),
                 normalizers.Lowercase(),
                 normalizers.Replace("_", " "),
-                normalizers.Replace(tokenizers.Regex(f"[{re.escape(string.punctuation)}]"), ""),
-                normalizers.Replace(tokenizers.Regex(r"\s+"), " "),
-                normalizers.Strip(),
+                *without_punctuation(),
             ]
         )
         definition.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)
@@ -52,7 +50,7 @@ class Tokenizer:
             initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
-        definition.train_from_iterator(map(_usable, texts), trainer)
+        definition.train_from_iterator(map(usable_text, texts), trainer)
         definition.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
         return cls(definition, length=length, pad_id=0)
 
@@ -94,11 +92,22 @@ class Tokenizer:
         return encoding.ids[end] if encoding.special_tokens_mask[end] else None
 
     def __call__(self, texts: Sequence[str]) -> Int32[np.ndarray, "texts length"]:
-        encodings = self.definition.encode_batch_fast([_usable(text) for text in texts])
+        encodings = self.definition.encode_batch_fast([usable_text(text) for text in texts])
         return np.array([encoding.ids for encoding in encodings], np.int32).reshape(len(texts), self.length)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.definition.decode(list(ids))
+
     def is_truncated(self, text: str) -> bool:
-        return bool(self.definition.encode(_usable(text)).overflowing)
+        return bool(self.definition.encode(usable_text(text)).overflowing)
+
+
+def without_punctuation() -> list[normalizers.Normalizer]:
+    return [
+        normalizers.Replace(tokenizers.Regex(f"[{re.escape(string.punctuation)}]"), ""),
+        normalizers.Replace(tokenizers.Regex(r"\s+"), " "),
+        normalizers.Strip(),
+    ]
 
 
 def read_definition(path: epath.Path) -> tokenizers.Tokenizer:
@@ -110,6 +119,6 @@ def read_definition(path: epath.Path) -> tokenizers.Tokenizer:
         raise UserError(f"{path} is not a tokenizer.json of the `tokenizers` library ({error}).") from None
 
 
-def _usable(text: str) -> str:
+def usable_text(text: str) -> str:
     # Scraped JSON can hold half of a surrogate pair, which `tokenizers` rejects.
     return text[:_MAX_CHARACTERS].encode(errors="ignore").decode()

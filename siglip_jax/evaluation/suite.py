@@ -3,23 +3,23 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from etils import epath
 
-from siglip_jax import files
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data.labels import ClassPrompts
-from siglip_jax.data.records import Source, find_problems
+from siglip_jax.data.records import Record, Source, find_problems
 from siglip_jax.data.sources import open_source
 from siglip_jax.data.training_set import Selection, TrainingSet
 from siglip_jax.errors import UserError
+from siglip_jax.evaluation.captions import CAPTION_METRICS, CaptionScorer
 from siglip_jax.evaluation.probe import probe_scores
 from siglip_jax.evaluation.retrieval import RETRIEVAL_METRICS, retrieval_scores
 from siglip_jax.evaluation.zeroshot import ZEROSHOT_METRICS, zeroshot_scores
-from siglip_jax.inference.model import Model, as_model, check_embeddings_fit
-from siglip_jax.storage.run_folder import RunFolder, RunModel
+from siglip_jax.inference.model import Model, check_embeddings_fit
+from siglip_jax.inference.vlm import VisionLanguageModel
 from siglip_jax.storage.stored_model import Description
 
 Scores = dict[str, float]
@@ -38,12 +38,7 @@ class Suite:
 
     @classmethod
     def of_run(cls, config: TrainConfig, data: TrainingSet | None, index_folder: epath.Path | None = None) -> "Suite":
-        """A run's own sets. A held-out split is the main set, or beside a `data.eval` the one called "holdout"."""
-        named = {"": config.data.eval, **config.eval.sets}
-        sets = {name: open_source(where, index_folder=index_folder) for name, where in named.items() if where}
-        if data and data.held_out:
-            held_out = _without_broken(data.held_out)
-            sets = sets | {"holdout": held_out} if "" in sets else {"": held_out} | sets
+        sets = evaluation_sets(config, data, index_folder)
         return cls(sets, config.eval.prompts, data.parts[0].source if data and config.task == "simclr" else None)
 
     def _metrics_of(self, source: Source) -> tuple[str, ...]:
@@ -74,9 +69,7 @@ class Suite:
             for needed in filter(None, (source, self.probe_train)):
                 if role == "label" and not needed.has_labels:
                     raise needed.missing("label" if self.probe_train else "caption")
-            records = list(itertools.islice(source, _MAX_CHECKED))
-            if problem := next(filter(None, find_problems(records, role)), None):
-                raise UserError(f"In the evaluation data {source.location.where}, {problem}. Mend or remove it.")
+            records = _checked_records(source, role)
             if role == "label" and not self.probe_train:
                 ClassPrompts(source, self.templates).names(str(record.label) for record in records)
 
@@ -93,6 +86,44 @@ class Suite:
         return scores
 
 
+class CaptionSuite:
+    """The same for a vision-language model, whose captions count up to `length` tokens."""
+
+    def __init__(self, sets: dict[str, Source], length: int) -> None:
+        self.sets, self.scorers = sets, {name: CaptionScorer(source, length) for name, source in sets.items()}
+        self.metrics = [f"{name}/{metric}".lstrip("/") for name in sets for metric in CAPTION_METRICS]
+
+    def check(self) -> None:
+        for source in self.sets.values():
+            _checked_records(source, None)
+
+    def __call__(self, model: VisionLanguageModel, between_batches: Callable[[], None] = lambda: None) -> Scores:
+        return {
+            f"{name}/{key}".lstrip("/"): value
+            for name, scorer in self.scorers.items()
+            for key, value in scorer(model, between_batches).items()
+        }
+
+
+def evaluation_sets(
+    config: TrainConfig, data: TrainingSet | None, index_folder: epath.Path | None = None
+) -> dict[str, Source]:
+    """A run's own sets. A held-out split is the main set, or beside a `data.eval` the one called "holdout"."""
+    named = {"": config.data.eval, **config.eval.sets}
+    sets = {name: open_source(where, index_folder=index_folder) for name, where in named.items() if where}
+    if data and data.held_out:
+        held_out = _without_broken(data.held_out)
+        return sets | {"holdout": held_out} if "" in sets else {"": held_out} | sets
+    return sets
+
+
+def _checked_records(source: Source, role: str | None) -> list[Record]:
+    records = list(itertools.islice(source, _MAX_CHECKED))
+    if problem := next(filter(None, find_problems(records, role)), None):
+        raise UserError(f"In the evaluation data {source.location.where}, {problem}. Mend or remove it.")
+    return records
+
+
 def _without_broken(held_out: Source) -> Source:
     """These came from the training data, where a broken example is passed over too."""
     records = list(held_out)
@@ -102,41 +133,3 @@ def _without_broken(held_out: Source) -> Source:
     for problem in filter(None, problems):
         log.warning("Left out of the held-out split: %s", problem)
     return Selection(held_out, records, np.flatnonzero([problem is None for problem in problems]))
-
-
-def _stored_suite(run: RunFolder) -> Suite:
-    config = run.config
-    data = TrainingSet(config.data) if config.data.holdout or config.task == "simclr" else None
-    if data and data.held_out and data.fingerprint != run.data_fingerprint:
-        raise UserError(f"{config.data.train} has changed, so the run's held-out split cannot be made again.")
-    return Suite.of_run(config, data)
-
-
-def evaluate(
-    model: Model | files.PathLike,
-    *,
-    retrieval: files.PathLike | None = None,
-    zeroshot: files.PathLike | None = None,
-    probe: tuple[files.PathLike, files.PathLike] | None = None,
-    templates: Sequence[str] = (),
-) -> Scores:
-    """Scores MODEL on the DATA given, or else on its run's own evaluation data. `probe` is (training, test) DATA."""
-    pairs, labelled = (open_source(data) if data else None for data in (retrieval, zeroshot))
-    probe_sources = [open_source(data) for data in probe or ()]
-    model = as_model(model)
-    results = {}
-    if pairs:
-        results["retrieval"] = retrieval_scores(model, pairs)
-    if labelled:
-        results["zeroshot"] = zeroshot_scores(model, labelled, templates)
-    if probe_sources:
-        results["probe"] = probe_scores(model, *probe_sources)
-    if not results:
-        suite = _stored_suite(model.stored.run) if isinstance(model.stored, RunModel) else Suite({})
-        if not suite.sets:
-            raise UserError("This model has no evaluation data of its own. Give --retrieval DATA or --zeroshot DATA.")
-        return dataclasses.replace(suite, templates=templates or suite.templates)(model)
-    scores: Scores = {}
-    for kind, own in results.items():
-        scores |= {f"{kind}/{key}" if key in scores else key: value for key, value in own.items()}
-    return scores

@@ -12,9 +12,12 @@ from siglip_jax.capacity.chips import Topology
 from siglip_jax.config.loading import ConfigLike
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
+from siglip_jax.evaluation.captions import caption_prefix
 from siglip_jax.experiments.grid import SEED, Point, expand
 from siglip_jax.storage.models import open_model
 from siglip_jax.training import blueprint
+from siglip_jax.training.caption.blueprint import Blueprint
+from siglip_jax.training.caption.objective import Captioning
 from siglip_jax.training.objective import Contrastive
 from siglip_jax.training.run import count_steps
 from siglip_jax.training.step import Hardware, Trainer
@@ -36,10 +39,14 @@ def imagined(topology: Topology) -> Hardware:
 
 
 def trainer_without_data(config: TrainConfig, hardware: Hardware, embedding_dim: int | None = None) -> Trainer:
+    steps = count_steps(config, None) if config.total_examples else 2**40  # A length in epochs depends on the data.
+    if config.task == "caption":
+        joined, length = Blueprint(config), config.caption.length
+        prefix = caption_prefix(joined.description.architecture, joined.chat, length)
+        return Trainer(config, Captioning(joined.description, prefix, length), steps, hardware)
     start = open_model(config.init_from) if config.init_from else None
     embedding_dim = embedding_dim or (None if start else config.data.assumed_embedding_dim)
     description = blueprint.describe(config, start, blueprint.given_tokenizer(config, start), embedding_dim)
-    steps = count_steps(config, None) if config.total_examples else 2**40  # A length in epochs depends on the data.
     return Trainer(config, Contrastive(description, config.loss, bool(embedding_dim)), steps, hardware)
 
 

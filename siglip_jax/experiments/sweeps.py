@@ -162,6 +162,8 @@ def sweep(
     first = points[0].config
     if not points[0].values:
         raise UserError("This config has no axes. Add one, such as --config.sweep.axes.batch_size=64,256.")
+    if any(point.config.task == "caption" for point in points):
+        raise UserError("A sweep compares dual encoders. Train each run of the caption task with `siglip train`.")
     check_budgets(points)
     if not dry_run:
         _check_data(first)

@@ -1,7 +1,9 @@
 """Zero-shot classification, and the choice among captions."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -10,7 +12,12 @@ from siglip_jax import files
 from siglip_jax.data.images import ImageLike
 from siglip_jax.data.labels import checked_templates, fill_templates
 from siglip_jax.errors import UserError
-from siglip_jax.inference.model import Embeddings, Model, as_model
+from siglip_jax.inference.generate import generate
+from siglip_jax.inference.loading import AnyModel, as_model, opened
+from siglip_jax.inference.model import Embeddings, Model
+
+# Varied candidates, short enough for a text tower to read whole.
+RESCORING: dict[str, Any] = {"samples": 8, "temperature": 0.8, "max_new_tokens": 40}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +74,34 @@ def classify(
     return _ranked(model, model.encode_images(images), labels, encode_classes(model, labels, templates))
 
 
-def rescore(model: Model | files.PathLike, image: ImageLike, captions: Iterable[str]) -> list[Match]:
-    """The candidate captions of one image, from the best to the worst. They are read as written, with no template."""
-    captions, model = _candidates(captions, "captions"), as_model(model)
+def rescore(
+    model: Model | files.PathLike,
+    image: ImageLike,
+    captions: Iterable[str] = (),
+    *,
+    generator: AnyModel | None = None,
+    prompt: str | None = None,
+    crops: bool | None = None,
+    **sampling: Any,
+) -> list[Match]:
+    """The candidate captions of one image, from the best to the worst. They are read as written, with no template.
+
+    A `generator`, a vision-language model, adds its samples to them. The keywords after it are those of `generate`.
+    """
+    found = opened(model)
+    if generator is not None and not isinstance(captions, str):
+        answers = generate(generator, [image], prompt, crops=crops, **RESCORING | sampling)
+        captions = [
+            *captions,
+            *(answer.text if answer.finished else _whole_sentences(answer.text) for answer in answers),
+        ]
+    elif generator is None and (prompt is not None or crops is not None or sampling):
+        raise UserError("A prompt and the sampling options go with --generator VLM.")
+    captions, model = _candidates(captions, "captions"), as_model(found)
     return _ranked(model, model.encode_images([image]), captions, model.encode_texts(captions))[0]
+
+
+def _whole_sentences(text: str) -> str:
+    """Of a text that the token limit has cut, if it has any."""
+    match = re.match(r".*[.!?](?=\s|$)", text, re.DOTALL)
+    return match[0] if match else text

@@ -18,7 +18,8 @@ from siglip_jax.data.images import BrokenExample
 from siglip_jax.data.records import ListedSource, Record, Source
 from siglip_jax.data.sources import open_source, parquet
 from siglip_jax.errors import UserError
-from siglip_jax.inference.model import Model, as_model
+from siglip_jax.inference.loading import as_model
+from siglip_jax.inference.model import Model
 from siglip_jax.progress import progress
 
 # Images in one part: about what a restart may have to repeat, and one row group of the result.

@@ -3,25 +3,23 @@
 import concurrent.futures
 import dataclasses
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
-from PIL import Image
 
-from siglip_jax import cluster, files, sharding
-from siglip_jax.data.images import ImageLike, Preprocessing
+from siglip_jax import sharding
+from siglip_jax.data.images import ImageLike, Preprocessing, as_image_list
 from siglip_jax.data.records import Record, Source
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
+from siglip_jax.inference.passes import in_passes
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.dual_encoder import DualEncoder, Params
-from siglip_jax.storage.models import open_model
 from siglip_jax.storage.stored_model import Description, StoredModel
 
 Embeddings = Float[np.ndarray, "count dim"]
@@ -35,12 +33,6 @@ def _encode(
     outputs = encoder.encode(tower, params, inputs, **({"output": "pooled"} if pooled else {}))
     assert encoder.compute.mesh
     return jax.lax.with_sharding_constraint(outputs, sharding.replicated(encoder.compute.mesh))
-
-
-def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, size)):
-        yield chunk
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -123,11 +115,11 @@ class Model:
         vectors = np.stack([np.asarray(record.content()) for record in records])
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-8)
 
-    def _rows_per_pass(self, tower: str) -> int:
+    def _rows_per_device(self, tower: str) -> int:
         shape = self.description.architecture.towers[tower]
         # A CPU is at full speed with a few rows, and padding a single photo to more only wastes time.
         on_cpu = int(np.clip(2**19 // (shape.tokens * shape.width), 1, 64))
-        return self.mesh.size * (self.batch_size or (on_cpu if sharding.platform_of(self.mesh) == "cpu" else 64))
+        return self.batch_size or (on_cpu if sharding.platform_of(self.mesh) == "cpu" else 64)
 
     def _run(
         self, tower: str, items: Iterable[Any], prepare: Callable[[Sequence[Any]], np.ndarray], pooled: bool = False
@@ -140,33 +132,13 @@ class Model:
         encode = functools.partial(
             _encode, DualEncoder(architecture, self.compute), self.description.preprocessing, tower, pooled
         )
-        size, placement = self._rows_per_pass(tower), sharding.row_sharding(self.mesh)
-        own_rows = sorted(
-            row
-            for index in placement.addressable_devices_indices_map((size,)).values()
-            for row in range(size)[index[0]]  # type: ignore[index]
-        )
-        outputs: list[Any] = []
-        total = 0
-        for chunk in chunks(items, size):
+        outputs = []
+        for batch in in_passes(
+            functools.partial(encode, self.params[tower]), items, prepare, self.mesh, self._rows_per_device(tower)
+        ):
             self.between_batches()
-            # Each host prepares only the rows of its own devices. Padding repeats the last row, and is cut off below.
-            inputs = prepare([chunk[row] for row in own_rows if row < len(chunk)] or chunk[-1:])
-            inputs = inputs[np.minimum(np.arange(len(own_rows)), len(inputs) - 1)]
-            # The batch before this one was computed while this one was prepared.
-            outputs[-1:] = map(np.asarray, outputs[-1:])
-            outputs.append(encode(self.params[tower], cluster.from_host_rows(inputs, placement)))
-            total += len(chunk)
-        return np.concatenate(outputs)[:total] if outputs else np.zeros((0, architecture.embed_dim), np.float32)
-
-
-def as_image_list(images: Any) -> Iterable[ImageLike]:
-    is_one = (
-        images.ndim < 4
-        if isinstance(images, np.ndarray)
-        else isinstance(images, str | os.PathLike | bytes | Image.Image)
-    )
-    return [images] if is_one else images
+            outputs.append(batch)
+        return np.concatenate(outputs) if outputs else np.zeros((0, architecture.embed_dim), np.float32)
 
 
 def check_embeddings_fit(source: Source, embed_dim: int, image_fingerprint: str | None) -> None:
@@ -179,28 +151,3 @@ def check_embeddings_fit(source: Source, embed_dim: int, image_fingerprint: str 
         raise UserError(
             f"{where} was made by another model, {maker['model']}. Use that one, or embed the images again."
         )
-
-
-def load(
-    model: files.PathLike | StoredModel,
-    *,
-    towers: Sequence[str] = ("image", "text"),
-    dtype: str = "auto",
-    batch_size: int | None = None,
-    mesh: Mesh | None = None,
-) -> Model:
-    """Loads a run's folder (`RUN`, `RUN@STEP`, `RUN@best`), or a Hugging Face id or folder, onto all devices.
-
-    `dtype` is "float32", "bfloat16", or "auto" for the first on a CPU and the second on an accelerator.
-    """
-    if dtype not in ("auto", "float32", "bfloat16"):
-        raise UserError(f"dtype is auto, float32 or bfloat16, not {dtype!r}.")
-    stored = model if isinstance(model, StoredModel) else open_model(model)
-    mesh = mesh or sharding.make_mesh()
-    wanted = {name: shape for name, shape in stored.shapes.items() if name in (*towers, "log_scale", "bias")}
-    params = stored.read(sharding.abstract_state(wanted, mesh))
-    return Model(stored.description, stored.tokenizer, params, Compute.on(mesh, dtype=dtype), stored, batch_size)
-
-
-def as_model(model: Model | files.PathLike, *towers: str) -> Model:
-    return model if isinstance(model, Model) else load(model, towers=towers or ("image", "text"))

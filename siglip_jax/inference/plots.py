@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,15 @@ from matplotlib.collections import LineCollection
 from PIL import ImageOps
 
 from siglip_jax import files, plotting
-from siglip_jax.data.images import decode
+from siglip_jax.data.images import SUFFIXES, as_image_list, decode
 from siglip_jax.data.labels import ClassPrompts, fill_templates
 from siglip_jax.data.records import ListedSource, Record, Source
 from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
-from siglip_jax.inference.model import Model, as_model
+from siglip_jax.inference.loading import AnyModel, as_model, as_vlm, opened
+from siglip_jax.inference.vlm import VisionLanguageModel
+from siglip_jax.inference.vlm_plots import PromptPlot, plot_prompt
+from siglip_jax.storage.stored_model import StoredVlm
 
 _MAX_MATRIX = 32
 
@@ -30,15 +35,46 @@ class SpacePlot:
 
 
 def plot(
-    model: Model | files.PathLike, data: files.PathLike, out: files.PathLike, *, pairs: int = 100, matrix: int = 8
-) -> SpacePlot:
-    """Draws the similarity matrix of `matrix` pairs, and a map of up to `pairs`."""
+    model: AnyModel,
+    data: Any,
+    out: files.PathLike,
+    *,
+    pairs: int = 100,
+    matrix: int = 8,
+    prompt: str | None = None,
+    crops: bool | None = None,
+) -> SpacePlot | PromptPlot:
+    """For a dual encoder, draws the similarity matrix of `matrix` pairs of DATA, and a map of up to `pairs`.
+
+    For a vision-language model, `data` is one picture or several, or DATA whose first picture and caption are taken.
+    """
+    found = opened(model)
+    if isinstance(found, VisionLanguageModel | StoredVlm):
+        images, caption = _pictures(data)
+        return plot_prompt(as_vlm(found), images, caption if prompt is None else prompt, out, crops=crops)
+    if prompt is not None or crops is not None or isinstance(data, list):
+        raise UserError("A prompt, crops and further images are for a vision-language model. This is a dual encoder.")
+    return _plot_space(found, data, out, pairs, matrix)
+
+
+def _pictures(data: Any) -> tuple[list[Any], str | None]:
+    if not isinstance(data, str | os.PathLike) or Path(data).suffix.lower()[1:] in SUFFIXES:
+        if not (images := list(as_image_list(data))):
+            raise UserError("There is no picture to plot.")
+        return images, None
+    record = next(iter(open_source(data)))
+    if not isinstance(content := record.checked_content(), bytes):
+        raise UserError(f"{data} holds embeddings, and no pictures to plot.")
+    return [content], next(iter(record.captions), None)
+
+
+def _plot_space(stored: AnyModel, data: files.PathLike, out: files.PathLike, pairs: int, matrix: int) -> SpacePlot:
     if pairs < 2 or not 1 <= matrix <= _MAX_MATRIX:
         raise UserError(f"The map needs at least 2 pairs, and the matrix takes 1 to {_MAX_MATRIX}.")
     source = open_source(data)
     records, captions = _sample(source, pairs)
     with plotting.figure(out, 13, 6) as figure:
-        model = as_model(model)
+        model = as_model(stored)
         images, texts = model.encode_records(source, records), model.encode_texts(captions)
         cosines = images @ texts.T
         matching = np.eye(len(records), dtype=bool)

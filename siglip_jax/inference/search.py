@@ -10,7 +10,8 @@ from siglip_jax.data.images import BrokenExample, ImageLike, decode
 from siglip_jax.data.records import as_texts
 from siglip_jax.data.sources import open_source, parquet
 from siglip_jax.errors import UserError
-from siglip_jax.inference.model import Model, load
+from siglip_jax.inference.loading import load
+from siglip_jax.inference.model import Model
 from siglip_jax.storage.models import open_model
 
 

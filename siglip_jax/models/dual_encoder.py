@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from siglip_jax import cluster, trees
+from siglip_jax import trees
 from siglip_jax.models.architecture import Architecture, ImageTower
 from siglip_jax.models.compute import Compute
-from siglip_jax.models.initial_values import initial_value
+from siglip_jax.models.initial_values import initial_params
 from siglip_jax.models.towers import ImageEncoder, TextEncoder
 
 # {"image": tower, "text": tower, "log_scale": scalar, "bias": scalar}; a model trained with InfoNCE has no bias.
@@ -41,13 +40,7 @@ class DualEncoder:
     def init(self, seed: int, target: Params | None = None, *, scale: float = 10.0, bias: float = -10.0) -> Params:
         """Random weights. `target` is any part of `shapes()`; an array that has a sharding there is made sharded."""
         scalars = {"log_scale": math.log(scale), "bias": bias}
-
-        def make(name: str, like: jax.ShapeDtypeStruct) -> Array:
-            value = np.array(scalars[name], np.float32) if name in scalars else initial_value(name, like.shape, seed)
-            return cluster.from_whole(value, like.sharding) if like.sharding else jnp.asarray(value)
-
-        shapes = trees.by_name(self.shapes() if target is None else target)
-        return trees.from_names({name: make(name, like) for name, like in shapes.items()})
+        return initial_params(self.shapes() if target is None else target, seed, scalars)
 
     def encode(self, name: str, tower_params: Params, inputs: Array, **options: Any) -> Float[Array, "batch dim"]:
         """One tower's unit-length embeddings, of normalised pixels or of token ids."""

@@ -12,10 +12,11 @@ from jaxtyping import Array, Float, Integer
 
 from siglip_jax.models.architecture import ImageTower, TextTower, Tower
 from siglip_jax.models.compute import Compute
-from siglip_jax.models.transformer import ACTIVATIONS, Attention, Mlp, Tokens, apply_blocks, layer_norm
+from siglip_jax.models.layers import ACTIVATIONS, dense
+from siglip_jax.models.transformer import Attention, Mlp, Tokens, apply_blocks, layer_norm
 
-# "pooled" is what the projector reads.
-Output = Literal["embedding", "pooled"]
+# "pooled" is what the projector reads, "tokens" what the pooling reads, and "hidden" what the final norm reads.
+Output = Literal["embedding", "pooled", "tokens", "hidden"]
 _table = nn.initializers.normal(0.02)
 
 
@@ -27,11 +28,11 @@ def unit_length(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch dim"]:
 
 def _project(x: Float[Array, "batch width"], tower: Tower, embed_dim: int) -> Float[Array, "batch dim"]:
     # In float32: it costs next to nothing, and the loss multiplies any rounding here by the scale.
-    dense = functools.partial(nn.Dense, use_bias=tower.projector_bias, precision="highest")
+    exact = functools.partial(nn.Dense, use_bias=tower.projector_bias, precision="highest")
     if tower.projector == "mlp":
-        x = ACTIVATIONS[tower.activation](dense(tower.width, name="projector_hidden")(x))
+        x = ACTIVATIONS[tower.activation](exact(tower.width, name="projector_hidden")(x))
     if tower.projector != "none":
-        x = dense(embed_dim, name="projector")(x)
+        x = exact(embed_dim, name="projector")(x)
     return unit_length(x)
 
 
@@ -44,9 +45,9 @@ class AttentionPool(nn.Module):
     @nn.compact
     def __call__(self, tokens: Tokens) -> Float[Array, "batch width"]:
         probe = self.param("probe", _table, (1, self.tower.width))
-        probes = jnp.broadcast_to(probe, (len(tokens), *probe.shape))
-        x = Attention(self.tower, self.compute, name="attention")(tokens, query=probes)[:, 0].astype(jnp.float32)
-        return x + Mlp(self.tower, self.compute, name="mlp")(layer_norm(self.tower, "mlp_norm")(x))
+        probes = jnp.broadcast_to(probe, (len(tokens), self.tower.width))
+        x = Attention(self.tower, self.compute, name="attention").read_once(probes, tokens).astype(jnp.float32)
+        return x + Mlp(self.tower, self.compute, name="mlp")(layer_norm(self.tower, "mlp_norm", x))
 
 
 class ImageEncoder(nn.Module):
@@ -61,16 +62,20 @@ class ImageEncoder(nn.Module):
         patches = einops.rearrange(
             pixels[:, :side, :side], "b (h i) (w j) c -> b (h w) (i j c)", h=tower.grid, w=tower.grid
         )
-        x = nn.Dense(tower.width, use_bias=tower.patch_bias, dtype=self.compute.dtype, name="patches")(patches)
+        x = dense("patches", patches, tower.width, self.compute.dtype, use_bias=tower.patch_bias)
         only = None
         if tower.pooling == "class_token":
-            token, only = self.param("class_token", _table, (tower.width,)), jnp.zeros(len(x), int)
+            token = self.param("class_token", _table, (tower.width,))
+            only = jnp.zeros(len(x), int) if output in ("embedding", "pooled") else None
             x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, tower.width)), x], axis=1)
         x += self.param("positions", _table, x.shape[1:])
         if tower.input_norm:
-            x = layer_norm(tower, "input_norm")(x)
+            x = layer_norm(tower, "input_norm", x).value
         x = apply_blocks(self, x, tower, self.compute, frozen_layers=self.frozen_layers, only=only)
-        x = layer_norm(tower, "final_norm")(x)
+        if output != "hidden":
+            x = layer_norm(tower, "final_norm", x).value
+        if output in ("tokens", "hidden"):
+            return x
         # A class token is by now the only one left.
         pooled = AttentionPool(tower, self.compute, name="pool")(x) if tower.pooling == "attention" else x.mean(axis=1)
         return pooled if output == "pooled" else _project(pooled, tower, self.embed_dim)
@@ -93,4 +98,4 @@ class TextEncoder(nn.Module):
             only = jnp.argmax(ids == tower.eos_id if tower.pooling == "eos" else ids, axis=1)
         # Padding is not masked: texts always have the full length, and SigLIP reads the last slot whatever it holds.
         x = apply_blocks(self, x, tower, self.compute, causal=tower.causal, frozen_layers=self.frozen_layers, only=only)
-        return _project(layer_norm(tower, "final_norm")(x[:, 0]), tower, self.embed_dim)
+        return _project(layer_norm(tower, "final_norm", x[:, 0]).value, tower, self.embed_dim)

@@ -3,7 +3,6 @@
 Products run in the compute type. The residual stream, norms and softmaxes stay in float32.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,90 +13,62 @@ from jaxtyping import Array, Float, Integer
 
 from siglip_jax.models.architecture import Tower
 from siglip_jax.models.compute import Compute
+from siglip_jax.models.layers import ACTIVATIONS, Affine, LayerNorm, Linear, Normed, attend, dense
 from siglip_jax.sharding import shard_rows
 
 Tokens = Float[Array, "batch tokens width"]
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-}
 _REMAT_POLICIES = {
     "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
 
-def layer_norm(tower: Tower, name: str) -> nn.LayerNorm:
-    # The one-pass variance loses digits on the outlier channels of trained models.
-    return nn.LayerNorm(epsilon=tower.norm_epsilon, use_fast_variance=False, name=name)
+def layer_norm(tower: Tower, name: str, x: Array) -> Normed:
+    return LayerNorm(tower.norm_epsilon, name=name)(x)
 
 
-def take_token(x: Tokens, place: Integer[Array, " batch"]) -> Float[Array, "batch 1 width"]:
-    return jnp.take_along_axis(x, place[:, None, None], axis=1)
-
-
-class Projection(nn.Module):
-    """A dense layer's kernel and bias, split by head, for code that applies them in its own order."""
-
-    tower: Tower
-    dtype: str
-
-    @nn.compact
-    def __call__(self) -> tuple[Float[Array, "width heads head"], Float[Array, "heads head"]]:
-        width, heads = self.tower.width, self.tower.heads
-        kernel = self.param("kernel", nn.initializers.xavier_uniform(), (width, width))
-        bias = self.param("bias", nn.initializers.zeros, (width,))
-        return kernel.reshape(width, heads, -1).astype(self.dtype), bias.reshape(heads, -1).astype(self.dtype)
+def take_token(x: Tokens, place: Integer[Array, " batch"]) -> Float[Array, "batch width"]:
+    return jnp.take_along_axis(x, place[:, None, None], axis=1)[:, 0]
 
 
 class Attention(nn.Module):
+    """A query's shares add up to one. So the key's bias has no effect, and the value's joins that of the output."""
+
     tower: Tower
     compute: Compute
 
     @nn.compact
-    def __call__(
-        self, x: Tokens, *, causal: bool = False, query: Array | None = None, visible: Array | None = None
-    ) -> Array:
-        """Self-attention; or, given one `query` for each row, what that reads from the `visible` tokens."""
-        dtype, head_width = self.compute.dtype, self.tower.width // self.tower.heads
-        weights = [Projection(self.tower, dtype, name=name)() for name in ("query", "key", "value")]
-        x = x.astype(dtype)
-        if query is None:
-            queries, keys, values = (_project(x, *pair) for pair in weights)
-            # The fused kernel takes only these head widths.
-            fused = self.compute.fused_attention and head_width % 8 == 0 and head_width <= 128
-            mixed = jax.nn.dot_product_attention(
-                queries, keys, values, is_causal=causal, implementation="cudnn" if fused else "xla"
-            )
+    def _layers(self) -> list[Affine]:
+        return [Linear(name=name)(self.tower.width, self.tower.width) for name in ("query", "key", "value", "out")]
+
+    def __call__(self, normed: Normed, *, tokens: int, causal: bool) -> Float[Array, "rows width"]:
+        """Self-attention, among each run of `tokens` rows."""
+        dtype, heads, head_width = self.compute.dtype, self.tower.heads, self.tower.width // self.tower.heads
+        *inward, out = self._layers()
+        x, (query, key, value) = normed.feed(*inward)
+        queries, keys, values = (
+            layer.apply(x, dtype).reshape(-1, tokens, heads, head_width)
+            for layer in (query, Affine(key.kernel), Affine(value.kernel))
+        )
+        # The fused kernel takes only these head widths.
+        if self.compute.fused_attention and head_width % 8 == 0 and head_width <= 128:
+            mixed = jax.nn.dot_product_attention(queries, keys, values, is_causal=causal, implementation="cudnn")
         else:
-            mixed = _read_once(
-                _project(query.astype(dtype), *weights[0])[:, 0], x, weights[1][0], *weights[2], visible
-            )[:, None]
-        return nn.Dense(self.tower.width, dtype=dtype, name="out")(mixed.reshape(*mixed.shape[:2], -1))
+            queries, keys, values = (part.swapaxes(1, 2) for part in (queries * head_width**-0.5, keys, values))
+            mixed = attend(queries, keys, values, jnp.tri(tokens, dtype=bool) if causal else None).swapaxes(1, 2)
+        return out.after_shift(value.bias).apply(mixed.reshape(x.shape), dtype)
 
-
-def _project(x: Array, kernel: Array, bias: Array) -> Float[Array, "batch tokens heads head"]:
-    return (x @ kernel.reshape(len(kernel), -1) + bias.ravel()).reshape(*x.shape[:2], *bias.shape)
-
-
-def _read_once(
-    query: Float[Array, "batch heads head"],
-    x: Tokens,
-    to_key: Array,
-    to_value: Array,
-    value_bias: Array,
-    visible: Array | None,
-) -> Float[Array, "batch heads head"]:
-    """With one query, the key and value projections move to its side, and no token is projected.
-
-    The key's bias shifts all scores alike, so the softmax ignores it.
-    """
-    direction = jnp.einsum("bhd,whd->bhw", query, to_key)
-    scores = jnp.einsum("bhw,btw->bht", direction, x, preferred_element_type=jnp.float32) * query.shape[-1] ** -0.5
-    shares = jax.nn.softmax(scores, where=None if visible is None else visible[:, None]).astype(x.dtype)
-    return jnp.einsum("bhw,whd->bhd", jnp.einsum("bht,btw->bhw", shares, x), to_value) + value_bias
+    def read_once(self, asking: Float[Array, "batch width"], x: Tokens, visible: Array | None = None) -> Array:
+        """With one query, the key and value projections move to its side, and no token is projected."""
+        dtype, shape = self.compute.dtype, (-1, self.tower.heads, self.tower.width // self.tower.heads)
+        query, key, value, out = self._layers()
+        x, to_key, to_value = x.astype(dtype), *(layer.kernel.astype(dtype).reshape(shape) for layer in (key, value))
+        direction = jnp.einsum("bhd,whd->bhw", query.apply(asking, dtype).reshape(shape), to_key)
+        scores = jnp.einsum("bhw,btw->bht", direction, x, preferred_element_type=jnp.float32) * shape[-1] ** -0.5
+        shares = jax.nn.softmax(scores, where=None if visible is None else visible[:, None]).astype(dtype)
+        mixed = jnp.einsum("bhw,whd->bhd", jnp.einsum("bht,btw->bhw", shares, x), to_value)
+        return out.after_shift(value.bias).apply(mixed.reshape(asking.shape), dtype)
 
 
 class Mlp(nn.Module):
@@ -105,11 +76,10 @@ class Mlp(nn.Module):
     compute: Compute
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        hidden = nn.Dense(self.tower.mlp_width, dtype=self.compute.dtype, name="up")(x)
-        return nn.Dense(self.tower.width, dtype=self.compute.dtype, name="down")(
-            ACTIVATIONS[self.tower.activation](hidden)
-        )
+    def __call__(self, normed: Normed) -> Float[Array, "rows width"]:
+        x, (up,) = normed.feed(Linear(name="up")(self.tower.width, self.tower.mlp_width))
+        hidden = ACTIVATIONS[self.tower.activation](up.apply(x, self.compute.dtype))
+        return dense("down", hidden, self.tower.width, self.compute.dtype)
 
 
 class Block(nn.Module):
@@ -120,18 +90,23 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens, only: Integer[Array, " batch"] | None = None) -> Tokens:
         """With `only`, just that token of each row is computed."""
-        x = shard_rows(x, self.compute.mesh)
-        normed, attention = (
-            layer_norm(self.tower, "attention_norm")(x),
-            Attention(self.tower, self.compute, name="attention"),
-        )
+        batch, tokens, width = x.shape
+        x, attention = shard_rows(x, self.compute.mesh), Attention(self.tower, self.compute, name="attention")
+        rows = x.reshape(-1, width)
+        normed = layer_norm(self.tower, "attention_norm", rows)
         if only is None:
-            x += attention(normed, causal=self.causal)
+            rows += attention(normed, tokens=tokens, causal=self.causal)
         else:
-            visible = jnp.arange(x.shape[1]) <= only[:, None] if self.causal else None
-            x = take_token(x, only) + attention(normed, query=take_token(normed, only), visible=visible)
-        x += Mlp(self.tower, self.compute, name="mlp")(layer_norm(self.tower, "mlp_norm")(x))
-        return shard_rows(x, self.compute.mesh)
+            visible = jnp.arange(tokens) <= only[:, None] if self.causal else None
+            read = normed.value.reshape(x.shape)
+            rows = take_token(x, only) + attention.read_once(take_token(read, only), read, visible)
+        rows += Mlp(self.tower, self.compute, name="mlp")(layer_norm(self.tower, "mlp_norm", rows))
+        return shard_rows(rows.reshape(batch, -1, width), self.compute.mesh)
+
+
+def rematerialised(layer: Callable[..., Any], remat: str, *, in_loop: bool) -> Callable[..., Any]:
+    """Outside a loop, XLA has to be kept from merging the second computation with the first."""
+    return layer if remat == "none" else jax.checkpoint(layer, policy=_REMAT_POLICIES[remat], prevent_cse=not in_loop)
 
 
 def apply_blocks(
@@ -144,7 +119,7 @@ def apply_blocks(
     frozen_layers: int = 0,
     only: Array | None = None,
 ) -> Tokens:
-    """Scans over the blocks, whose parameters `owner` holds stacked along a first axis.
+    """Runs the blocks, whose parameters `owner` holds stacked along a first axis.
 
     The lowest `frozen_layers` are a stack of their own, so that no backward pass runs through them. If `only` one token
     of each row is read afterwards, the last layer computes no other, and the result has that one token.
@@ -157,23 +132,31 @@ def apply_blocks(
             jax.random.split(key, depth)
         )
 
-    def layer(x: Tokens, params: Any) -> tuple[Tokens, None]:
-        return jnp.asarray(block.apply({"params": params}, x)), None
+    @jax.jit  # So that it is traced once.
+    def layer(x: Tokens, params: Any, only: Array | None = None) -> Tokens:
+        return jnp.asarray(block.apply({"params": params}, x, only))
 
-    step: Any = (
-        layer
-        if compute.remat == "none"
-        else jax.checkpoint(layer, policy=_REMAT_POLICIES[compute.remat], prevent_cse=False)
-    )
     depths = {"frozen_blocks": frozen_layers, "blocks": tower.depth - frozen_layers}
     stacks = [
         owner.param(name, init, depth) if owner.is_initializing() else owner.get_variable("params", name)
         for name, depth in depths.items()
         if depth
     ]
+    if compute.remat == "none":
+        # Unrolled, since a loop would copy every activation into a stack and out again.
+        *lower, last = (params for stack in stacks for params in _unstack(stack))
+        for params in lower:
+            x = layer(x, params)
+        return layer(x, last, only)
     if only is not None:
         last = jax.tree.map(lambda stacked: stacked[-1], stacks[-1])
         stacks[-1] = jax.tree.map(lambda stacked: stacked[:-1], stacks[-1])
+    step = rematerialised(lambda x, params: (layer(x, params), None), compute.remat, in_loop=True)
     for stack in stacks:
         x, _ = jax.lax.scan(step, x, stack)
-    return x if only is None else jnp.asarray(block.apply({"params": last}, x, only))
+    return x if only is None else layer(x, last, only)
+
+
+def _unstack(stack: Any) -> list[Any]:
+    leaves, structure = jax.tree.flatten(stack)
+    return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]

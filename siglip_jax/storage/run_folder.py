@@ -9,18 +9,20 @@ from typing import Any
 
 import filelock
 import pydantic
+import tokenizers
 from etils import epath
 
 from siglip_jax import files
 from siglip_jax.config import loading
 from siglip_jax.config.schema import TrainConfig
-from siglip_jax.data.tokenizer import Tokenizer
+from siglip_jax.data.chat import Chat
+from siglip_jax.data.tokenizer import Tokenizer, read_definition
 from siglip_jax.errors import UserError
 from siglip_jax.models.dual_encoder import Params
 from siglip_jax.storage import checkpoints
-from siglip_jax.storage.stored_model import Description, StoredModel
+from siglip_jax.storage.stored_model import Description, StoredModel, StoredVlm, VlmDescription
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _OWN_FILES = ("config.json", "model.json", "tokenizer.json", "metrics.jsonl", "checkpoints", "best.json", "before.json")
 
 
@@ -127,14 +129,25 @@ class RunFolder:
         header = {"format_version": FORMAT_VERSION, "data_fingerprint": data_fingerprint}
         self.write("config.json", header | dataclasses.asdict(config))
 
-    def write_model(self, description: Any, tokenizer: Tokenizer | None) -> None:
+    def write_model(self, description: Any, tokenizer: tokenizers.Tokenizer | None) -> None:
         if tokenizer:
-            files.write_atomically(self.tokenizer, tokenizer.definition.to_str())
+            files.write_atomically(self.tokenizer, tokenizer.to_str())
         self.write("model.json", {"format_version": FORMAT_VERSION} | dataclasses.asdict(description))
 
+    @property
+    def holds_vlm(self) -> bool:
+        return (self._stored_config() or {}).get("task") == "caption"
+
     def read_description(self) -> Description:
+        return self._read_model(Description)
+
+    def read_vlm(self) -> tuple[VlmDescription, Chat]:
+        description = self._read_model(VlmDescription)
+        return description, Chat(read_definition(self.tokenizer), description.chat)
+
+    def _read_model(self, kind: type) -> Any:
         try:
-            return pydantic.TypeAdapter(Description).validate_python(self.read("model.json"))
+            return pydantic.TypeAdapter(kind).validate_python(self.read("model.json"))
         except pydantic.ValidationError as error:
             raise UserError(f"{self.path / 'model.json'} is missing or damaged: {error.errors()[0]['msg']}.") from None
 
@@ -166,6 +179,15 @@ class RunModel(StoredModel):
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         return self.run.read_tokenizer(self.description)
+
+    def read(self, target: Params) -> Params:
+        return checkpoints.read_item(self.run.checkpoints, self.step, "params", target)
+
+
+class RunVlm(StoredVlm):
+    def __init__(self, run: RunFolder, step: str | None = None) -> None:
+        self.run, self.step = run, run.find_step(step)
+        self.reference, (self.description, self.chat) = f"{run.path}@{self.step}", run.read_vlm()
 
     def read(self, target: Params) -> Params:
         return checkpoints.read_item(self.run.checkpoints, self.step, "params", target)

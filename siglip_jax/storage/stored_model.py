@@ -9,10 +9,14 @@ import jax
 import numpy as np
 
 from siglip_jax import files, sharding, trees
+from siglip_jax.data.chat import Chat, ChatFormat
 from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.tokenizer import Tokenizer
+from siglip_jax.data.views import Cropping
 from siglip_jax.models.architecture import Architecture
 from siglip_jax.models.dual_encoder import DualEncoder, Params
+from siglip_jax.models.language.architecture import VlmArchitecture
+from siglip_jax.models.language.vlm import Vlm
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,3 +60,25 @@ class StoredModel(abc.ABC):
         for _, values in sorted(trees.by_name(self.read_to_host(sample)).items()):
             weights.update(np.asarray(values).tobytes())
         return files.digest(weights.hexdigest(), preprocessing.resolution, preprocessing.filter, preprocessing.mean)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VlmDescription:
+    architecture: VlmArchitecture
+    preprocessing: Preprocessing
+    cropping: Cropping
+    chat: ChatFormat
+
+
+class StoredVlm(abc.ABC):
+    reference: str
+    description: VlmDescription
+    chat: Chat
+
+    @abc.abstractmethod
+    def read(self, target: trees.Tree) -> trees.Tree:
+        """The parameters in `target`, any part of `shapes`, each with its type and placed as its `sharding` says."""
+
+    @functools.cached_property
+    def shapes(self) -> trees.Tree:
+        return Vlm(self.description.architecture).shapes()

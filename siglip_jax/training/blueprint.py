@@ -40,7 +40,7 @@ def given_tokenizer(config: TrainConfig, start: StoredModel | None) -> Tokenizer
         return start.tokenizer
     if not config.tokenizer or config.task == "simclr":
         return None
-    length, path = _tower("text", config, None).length, files.absolute(config.tokenizer)
+    length, path = configured_tower("text", config, None).length, files.absolute(config.tokenizer)
     if path.suffix in (".json", ".model") or path.is_file():
         return Tokenizer.read(path, length=length)
     if (path / "tokenizer.json").exists() and not (path / "config.json").exists():
@@ -50,7 +50,7 @@ def given_tokenizer(config: TrainConfig, start: StoredModel | None) -> Tokenizer
     return Tokenizer(tokenizer.definition, length=length, pad_id=tokenizer.pad_id)
 
 
-def _tower(name: str, config: TrainConfig, inherited: Any) -> Any:
+def configured_tower(name: str, config: TrainConfig, inherited: Any) -> Any:
     settings: TowerConfig = getattr(config.model, name)
     changes = {
         field: value for field, value in dataclasses.asdict(settings).items() if value is not None and field != "size"
@@ -74,8 +74,12 @@ def describe(
     inherited = inherited_towers(config, start)
     if embedding_dim and config.task == "simclr":
         raise UserError("The simclr task augments pictures, so it cannot train on precomputed embeddings.")
-    image = None if embedding_dim and "image" not in inherited else _tower("image", config, inherited.get("image"))
-    text = None if config.task == "simclr" else _tower("text", config, inherited.get("text"))
+    image = (
+        None
+        if embedding_dim and "image" not in inherited
+        else configured_tower("image", config, inherited.get("image"))
+    )
+    text = None if config.task == "simclr" else configured_tower("text", config, inherited.get("text"))
     if text and tokenizer and "text" not in inherited:
         if text.pooling != "last" and tokenizer.eos_id is None:
             raise UserError(

@@ -5,12 +5,16 @@ from typing import Any
 
 from siglip_jax import files
 from siglip_jax.config.loading import ConfigLike, resolve
+from siglip_jax.config.schema import TrainConfig
+from siglip_jax.data.chat import CaptionTokenizer
 from siglip_jax.data.check import Report, draw_examples, inspect
+from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.models.architecture import named_text_tower
 from siglip_jax.storage.models import open_model
 from siglip_jax.training import blueprint
+from siglip_jax.training.caption.blueprint import Blueprint
 
 
 def check_data(
@@ -28,6 +32,20 @@ def check_data(
     )
     settings = resolve(config or {}, changes)
     training_set = TrainingSet(settings.data)
+    preprocessing, tokenizer = _readers(settings, training_set)
+    report = inspect(training_set, tokenizer, limit=limit)
+    if sheet and preprocessing and report.num_unreadable < report.num_images:
+        draw_examples(training_set, preprocessing, tokenizer, sheet)
+        report.sheet = str(sheet)
+    return report
+
+
+def _readers(
+    settings: TrainConfig, training_set: TrainingSet
+) -> tuple[Preprocessing | None, Tokenizer | CaptionTokenizer]:
+    if settings.task == "caption":
+        joined = Blueprint(settings)
+        return joined.description.preprocessing, CaptionTokenizer(joined.chat, settings.caption.length)
     start = open_model(settings.init_from) if settings.init_from else None
     tokenizer = blueprint.given_tokenizer(settings, start)
     embedding_dim = training_set.parts[0].source.embedding_dim
@@ -36,8 +54,4 @@ def check_data(
         text = description.architecture.text or named_text_tower("B")
         captions = list(training_set.sample_captions(settings.data.tokenizer_examples))
         tokenizer = Tokenizer.train(captions, vocab_size=text.vocab_size, length=text.length)
-    report = inspect(training_set, tokenizer, limit=limit)
-    if sheet and description.preprocessing and not embedding_dim and report.num_unreadable < report.num_images:
-        draw_examples(training_set, description.preprocessing, tokenizer, sheet)
-        report.sheet = str(sheet)
-    return report
+    return None if embedding_dim else description.preprocessing, tokenizer

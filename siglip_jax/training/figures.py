@@ -7,17 +7,19 @@ from etils import epath
 
 from siglip_jax import cluster, plotting, trees
 from siglip_jax.data.images import decode
-from siglip_jax.data.records import Source
+from siglip_jax.data.records import Record, Source
 from siglip_jax.data.training_set import Selection
 from siglip_jax.evaluation.retrieval import embed_pairs
 from siglip_jax.inference.model import Model
+from siglip_jax.inference.vlm import VisionLanguageModel
 from siglip_jax.training.metrics import Row
+from siglip_jax.training.scoring import shown_metrics
 
-_QUERIES, _HITS = 6, 5
+_QUERIES, _HITS, _CAPTIONED = 6, 5, 5
 
 
 def draw_curves(rows: list[Row], metrics: list[str], path: epath.Path) -> None:
-    shown = [metric for metric in metrics if metric.endswith(("@1", "top1", "loss"))]
+    shown = shown_metrics(metrics)
     with plotting.figure(path, 9 if shown else 5, 3.4) as figure:
         panels = figure.subplots(1, 1 + bool(shown), squeeze=False)[0]
         for axes, keys, title in zip(panels, (["loss"], shown), ("Training loss", "Evaluation"), strict=False):
@@ -58,3 +60,12 @@ def draw_queries(model: Model, source: Source, path: epath.Path) -> None:
                 picture = plotting.thumbnail(decode(by_name[pairs.names[hit]].content()))
                 plotting.show_picture(axes, picture, frame=plotting.GREEN if is_right else None)
             row[0].set_ylabel(plotting.wrapped(pairs.captions[query], 28, 5), rotation=0, ha="right", va="center")
+
+
+def draw_captions(model: VisionLanguageModel, records: list[Record], length: int, path: epath.Path) -> None:
+    """The first of the shuffled held-out pictures, not chosen ones."""
+    pictures = [decode(record.content(), record.name) for record in records[:_CAPTIONED]]
+    captions = [model.generate(picture, crops=False, max_new_tokens=length)[0].text for picture in pictures]
+    if cluster.is_leader():
+        thumbnails = list(map(plotting.thumbnail, pictures))
+        plotting.draw_sheet(path, "Held-out pictures, and the captions that the model writes", thumbnails, captions)

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from siglip_jax import cluster, sharding, trees
 from siglip_jax.config.schema import TrainConfig
-from siglip_jax.models.architecture import Architecture
+from siglip_jax.models.architecture import Architecture, ImageTower
 from siglip_jax.models.dual_encoder import DualEncoder, Params
 from siglip_jax.models.positions import resize_grid
 from siglip_jax.storage.stored_model import StoredModel
@@ -23,13 +23,20 @@ def initial_params(config: TrainConfig, architecture: Architecture, start: Store
         if parts == start.description.architecture.towers.keys() == architecture.towers.keys():
             parts |= {"log_scale", "bias"} & start.shapes.keys() & target.keys()
         loaded = start.read(sharding.abstract_state({part: start.shapes[part] for part in parts}, mesh))
-        old, new = start.description.architecture.image, architecture.image
-        if "image" in parts and old and new and old.grid != new.grid:
-            table = start.read_to_host(trees.select(start.shapes, "image/positions".__eq__))["image"]["positions"]
-            class_token, grid = table[: -(old.grid**2)], table[-(old.grid**2) :].reshape(old.grid, old.grid, -1)
-            table = np.concatenate([class_token, resize_grid(grid, new.grid, new.grid).reshape(new.grid**2, -1)])
-            loaded["image"]["positions"] = cluster.from_whole(table, target["image"]["positions"].sharding)
+        if "image" in parts and architecture.image:
+            loaded["image"] |= resized_positions(start, architecture.image, target["image"])
     bias = config.loss.initial_bias
     bias = -math.log(max(config.batch_size - 1, 1)) if bias == "prior" else bias
     fresh = {part: shapes for part, shapes in target.items() if part not in loaded}
     return loaded | encoder.init(config.seed, fresh, scale=config.loss.initial_scale, bias=float(bias or 0))
+
+
+def resized_positions(start: StoredModel, new: ImageTower, target: Params) -> Params:
+    """The entry that replaces the positions of `start`'s image tower, if `new` has another grid."""
+    old = start.description.architecture.image
+    if not old or old.grid == new.grid:
+        return {}
+    table = start.read_to_host(trees.select(start.shapes, "image/positions".__eq__))["image"]["positions"]
+    class_token, grid = table[: -(old.grid**2)], table[-(old.grid**2) :].reshape(old.grid, old.grid, -1)
+    table = np.concatenate([class_token, resize_grid(grid, new.grid, new.grid).reshape(new.grid**2, -1)])
+    return {"positions": cluster.from_whole(table, target["positions"].sharding)}

@@ -116,7 +116,7 @@ class Loop:
 
     def _take_steps(self) -> None:
         trainer, config = self.trainer, self.trainer.config
-        maker = self.task.examples()
+        maker = self.task.examples(self._params, trainer.compute, self.stop.raise_if_asked)
         self._tally = loader.BrokenTally(limit=config.data.max_broken, data_size=maker.data.size)
         peak = peak_flops(jax.devices()[0].device_kind)
         self._meter = Meter(

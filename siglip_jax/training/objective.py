@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, Protocol
 
-import einops
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -20,6 +18,7 @@ from siglip_jax.models.towers import unit_length
 from siglip_jax.storage.stored_model import Description
 from siglip_jax.tiling import default_tile_size
 from siglip_jax.training.freezing import backward_depth
+from siglip_jax.training.microbatches import in_microbatches
 from siglip_jax.trees import Tree
 
 Batch = dict[str, Any]
@@ -40,26 +39,6 @@ class Objective(Protocol):
         """The fields of a `Workload` that depend on the model."""
 
     def loss(self, params: Tree, batch: Batch, compute: Compute, microbatches: int) -> Float[Array, ""]: ...
-
-
-def in_microbatches(function: Callable[[Any], Array], rows: Any, count: int, mesh: Any) -> Array:
-    """`function(rows)` for a function that treats each row alone, with the activations of one microbatch at a time.
-
-    Under `grad`, the forward pass keeps only the outputs. The backward pass then runs each microbatch again and pulls
-    back its slice of the outputs' gradient, so the result is exact. Where no gradient flows, nothing is run again.
-    """
-    if count == 1:
-        return function(rows)
-    devices = mesh.size if mesh else 1
-
-    def cut(array: Array) -> Array:
-        # A microbatch takes some rows from every device, so no row moves.
-        parts = einops.rearrange(array, "(d k m) ... -> k (d m) ...", d=devices, k=count)
-        return sharding.shard_rows(parts, mesh, axis=1)
-
-    outputs = jax.lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(cut, rows))
-    outputs = sharding.shard_rows(outputs, mesh, axis=1)
-    return sharding.shard_rows(einops.rearrange(outputs, "k (d m) ... -> (d k m) ...", d=devices), mesh)
 
 
 @dataclasses.dataclass(frozen=True)

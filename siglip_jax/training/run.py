@@ -19,6 +19,7 @@ from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.suite import Scores
 from siglip_jax.storage.run_folder import RunFolder
+from siglip_jax.training.caption.task import CaptionTask
 from siglip_jax.training.loop import Loop
 from siglip_jax.training.scoring import Scoreboard
 from siglip_jax.training.signals import StopRequest
@@ -114,7 +115,9 @@ def _prepare(
     run.check_is_for(config, data.fingerprint)
     steps = count_steps(config, data.size)
     resumes = bool(run.steps) or not leads
-    task = ContrastiveTask(config, data, run if resumes else None, index_folder)
+    task: Task = (CaptionTask if config.task == "caption" else ContrastiveTask)(
+        config, data, run if resumes else None, index_folder
+    )
     trainer = Trainer(config, task.objective, steps, hardware)
     scoreboard = Scoreboard(config.eval, task, run)
     if leads:

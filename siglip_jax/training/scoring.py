@@ -3,7 +3,7 @@
 import logging
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from siglip_jax import cluster, files
 from siglip_jax.config.schema import EvalConfig
@@ -14,6 +14,10 @@ from siglip_jax.training.metrics import Row
 from siglip_jax.training.tasks import Task
 
 log = logging.getLogger(__name__)
+
+
+def shown_metrics(metrics: Iterable[str]) -> list[str]:
+    return [metric for metric in metrics if metric.endswith(("@1", "top1", "loss"))]
 
 
 class Scoreboard:
@@ -39,8 +43,7 @@ class Scoreboard:
 
     def record(self, step: int, scores: Scores, wait_for_checkpoint: Callable[[], None]) -> None:
         if cluster.is_leader():
-            shown = [key for key in scores if key.endswith(("@1", "top1", "loss"))]
-            log.info("Step %s: %s", f"{step:,}", "  ".join(f"{key} {scores[key]:.4f}" for key in shown))
+            log.info("Step %s: %s", f"{step:,}", "  ".join(f"{key} {scores[key]:.4f}" for key in shown_metrics(scores)))
         if not step:
             return
         score = statistics.fmean(-scores[key] if key.endswith("loss") else scores[key] for key in self._criteria)

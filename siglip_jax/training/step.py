@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from siglip_jax import sharding, trees
 from siglip_jax.capacity.costs import Execution, Workload
-from siglip_jax.capacity.layout import choose_layout
+from siglip_jax.capacity.layout import choose_layout, without_remat
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
 from siglip_jax.models.compute import Compute
@@ -69,7 +69,7 @@ class Trainer:
         )
         self.execution = self._choose_execution(hardware)
         self.mesh = hardware.make_mesh(fsdp=self.execution.fsdp)
-        self.compute = Compute.on(self.mesh, **dataclasses.asdict(config.compute))
+        self.compute = Compute.on(self.mesh, **dataclasses.asdict(config.compute) | {"remat": self.execution.remat})
         state = State(trained, jax.eval_shape(self.optimizer.init, trained))
         self.state_shapes, self.frozen_shapes = (sharding.abstract_state(tree, self.mesh) for tree in (state, frozen))
         self._state_shardings = sharding.state_shardings(state, self.mesh)
@@ -81,20 +81,24 @@ class Trainer:
 
     def _choose_execution(self, hardware: Hardware) -> Execution:
         mesh, config = hardware.make_mesh(fsdp=1), self.config
-        compute = Compute.on(mesh, **dataclasses.asdict(config.compute))
+        compute = Compute.on(mesh, dtype=config.compute.dtype, fused_attention=config.compute.fused_attention)
         assumed = hardware.assume_fused_attention and config.compute.fused_attention and compute.dtype == "bfloat16"
         execution = Execution(
             devices=mesh.size,
             fsdp=1,
             microbatch_size=1,
             dtype_bytes=jnp.dtype(compute.dtype).itemsize,
-            remat=compute.remat,
+            remat="dots" if config.compute.remat == "auto" else config.compute.remat,
             fused_attention=compute.fused_attention or assumed,
             tile_size=config.loss.tile_size or default_tile_size(sharding.platform_of(mesh)),
         )
-        return choose_layout(
+        execution = choose_layout(
             config, self.workload, execution, device_memory=hardware.device_memory, slices=hardware.slices
         )
+        # Keeping all activations unrolls the layers. What that costs a TPU's compiler has not been measured.
+        if config.compute.remat == "auto" and sharding.platform_of(mesh) != "tpu":
+            return without_remat(config, self.workload, execution, hardware.device_memory) or execution
+        return execution
 
     @property
     def microbatches(self) -> int:

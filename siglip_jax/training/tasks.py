@@ -39,7 +39,7 @@ class Task(Protocol):
 
     def initial_params(self, mesh: Mesh) -> Tree: ...
 
-    def examples(self) -> ExampleMaker: ...
+    def examples(self, params: Tree, compute: Compute, between_batches: Callable[[], None]) -> ExampleMaker: ...
 
     def evaluate(self, params: Tree, compute: Compute, between_batches: Callable[[], None]) -> Scores: ...
 
@@ -89,12 +89,12 @@ class ContrastiveTask:
                 f"{self._tokenizer.vocab_size:,}",
                 f"{len(captions):,}",
             )
-        run.write_model(self._description, self._tokenizer)
+        run.write_model(self._description, self._tokenizer.definition if self._tokenizer else None)
 
     def initial_params(self, mesh: Mesh) -> Tree:
         return initial_params(self._config, self._description.architecture, self._start, mesh)
 
-    def examples(self) -> ExampleMaker:
+    def examples(self, params: Tree, compute: Compute, between_batches: Callable[[], None]) -> ExampleMaker:
         text = self._description.architecture.text
         return ExampleMaker(
             self._data,

@@ -59,7 +59,10 @@ def read_architecture(repository: Repository) -> Architecture:
     config, kind = repository.config, repository.config.get("model_type")
     if kind not in IMAGE_DEFAULTS:
         what = {"siglip2": "a NaFlex (variable-resolution) SigLIP 2 model"}.get(str(kind), f"a model of type {kind!r}")
-        raise UserError(f"{repository.name} is {what}. Supported here: SigLIP, fixed-resolution SigLIP 2, and CLIP.")
+        raise UserError(
+            f"{repository.name} is {what}. Supported: "
+            f"SigLIP, fixed-resolution SigLIP 2 and CLIP; and, to generate, Gemma 3, LLaVA and SmolVLM."
+        )
     image_config, text_config = (
         (config.get(f"{name}_config") or {}) | (config.get(f"{name}_config_dict") or {}) for name in ("vision", "text")
     )
@@ -107,7 +110,7 @@ def read_preprocessing(repository: Repository, resolution: int) -> Preprocessing
         or settings.get("feature_extractor_type")
         or repository.config["model_type"]
     )
-    is_clip = processor.lower().startswith("clip")
+    is_clip = processor.lower().startswith(("clip", "llava"))
     size = settings.get("size", 224)
     if isinstance(size, int):
         size = {"shortest_edge": size} if is_clip else {"height": size, "width": size}

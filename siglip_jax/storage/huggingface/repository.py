@@ -50,8 +50,13 @@ class Repository:
         try:
             return epath.Path(huggingface_hub.hf_hub_download(self.name, name))
         except (huggingface_hub.errors.EntryNotFoundError, OSError, ValueError) as error:
-            if isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError) or (
-                name != "config.json" and not name.endswith(".safetensors") and huggingface_hub.is_offline_mode()
+            # A mirror of the Hub answers with a bare 404.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            is_absent = isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError)
+            if (
+                is_absent
+                or (status == 404 and name != "config.json")
+                or (name != "config.json" and not name.endswith(".safetensors") and huggingface_hub.is_offline_mode())
             ):
                 return None
             raise UserError(
@@ -91,6 +96,13 @@ class Repository:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._tensor_files.items()}
+
+    def prefix_of(self, ending: str) -> str:
+        """The path to the one tensor whose name ends so."""
+        found = [name for name in self._tensor_files if name.endswith(f".{ending}")]
+        if len(found) != 1:
+            raise UserError(f"{self.name} has {len(found)} tensors called {ending}, and its config.json calls for one.")
+        return found[0].removesuffix(f".{ending}")
 
     def tensor(self, name: str) -> np.ndarray:
         return self._tensor_files[name].get_tensor(name)

@@ -1,13 +1,10 @@
 """A checkpoint's tokenizer, as `transformers` applies it."""
 
-import re
-import string
-
 import tokenizers
 from etils import epath
 from tokenizers import normalizers
 
-from siglip_jax.data.tokenizer import Tokenizer, read_definition
+from siglip_jax.data.tokenizer import Tokenizer, read_definition, without_punctuation
 from siglip_jax.errors import UserError
 from siglip_jax.storage.huggingface.repository import Repository
 
@@ -23,12 +20,7 @@ def read_tokenizer(repository: Repository, *, length: int) -> Tokenizer:
         raise UserError(f"{repository.name} has no tokenizer.json. Save the model's processor beside it.")
     if is_siglip:
         # The class deletes all ASCII punctuation; the released tokenizer.json keeps /, < and >.
-        steps = [
-            normalizers.Replace(tokenizers.Regex(f"[{re.escape(string.punctuation)}]"), ""),
-            normalizers.Replace(tokenizers.Regex(r"\s+"), " "),
-            normalizers.Strip(),
-        ]
-        definition.normalizer = normalizers.Sequence([*steps, *filter(None, [definition.normalizer])])
+        definition.normalizer = normalizers.Sequence([*without_punctuation(), *filter(None, [definition.normalizer])])
     return Tokenizer.with_settings(definition, settings, length=length)
 
 

@@ -13,7 +13,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.storage.huggingface.repository import Repository
 
 _PACKED = ("query", "key", "value")
-_SUFFIXES = {"kernel": "weight", "scale": "weight", "bias": "bias"}
+_SUFFIXES = {"kernel": "weight", "scale": "weight", "excess": "weight", "bias": "bias"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,69 @@
+"""`siglip eval`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from siglip_jax import files
+from siglip_jax.data.sources import open_source
+from siglip_jax.data.training_set import TrainingSet
+from siglip_jax.errors import UserError
+from siglip_jax.evaluation.probe import probe_scores
+from siglip_jax.evaluation.retrieval import retrieval_scores
+from siglip_jax.evaluation.suite import CaptionSuite, Scores, Suite, evaluation_sets
+from siglip_jax.evaluation.zeroshot import zeroshot_scores
+from siglip_jax.inference.loading import AnyModel, as_model, as_vlm, opened
+from siglip_jax.storage.run_folder import RunModel, RunVlm
+
+# For a model that has no caption.length of its own.
+_CAPTION_TOKENS = 256
+
+
+def _own_scores(model: AnyModel, templates: Sequence[str]) -> Scores:
+    found = opened(model)
+    stored = getattr(found, "stored", found)
+    if isinstance(stored, RunModel | RunVlm):
+        config = stored.run.config
+        data = TrainingSet(config.data) if config.data.holdout or config.task == "simclr" else None
+        if data and data.held_out and data.fingerprint != stored.run.data_fingerprint:
+            raise UserError(f"{config.data.train} has changed, so the run's held-out split cannot be made again.")
+        if isinstance(stored, RunVlm) and (sets := evaluation_sets(config, data)):
+            return CaptionSuite(sets, config.caption.length)(as_vlm(found))
+        if isinstance(stored, RunModel) and (suite := Suite.of_run(config, data)).sets:
+            return dataclasses.replace(suite, templates=templates or suite.templates)(as_model(found))
+    raise UserError(
+        "This model has no evaluation data of its own. Give --retrieval DATA or --zeroshot DATA; or, for a "
+        "vision-language model, --captions DATA."
+    )
+
+
+def evaluate(
+    model: AnyModel,
+    *,
+    retrieval: files.PathLike | None = None,
+    zeroshot: files.PathLike | None = None,
+    probe: tuple[files.PathLike, files.PathLike] | None = None,
+    captions: files.PathLike | None = None,
+    templates: Sequence[str] = (),
+) -> Scores:
+    """Scores MODEL on the DATA given, or else on its run's own evaluation data. `probe` is (training, test) DATA."""
+    if not (retrieval or zeroshot or probe):
+        if captions:
+            return CaptionSuite({"": open_source(captions)}, _CAPTION_TOKENS)(as_vlm(model))
+        return _own_scores(model, templates)
+    if captions:
+        raise UserError(
+            "--captions is for a vision-language model, and the other kinds of data are for a dual encoder."
+        )
+    pairs, labelled = (open_source(data) if data else None for data in (retrieval, zeroshot))
+    probe_sources = [open_source(data) for data in probe or ()]
+    encoder, results = as_model(model), {}
+    if pairs:
+        results["retrieval"] = retrieval_scores(encoder, pairs)
+    if labelled:
+        results["zeroshot"] = zeroshot_scores(encoder, labelled, templates)
+    if probe_sources:
+        results["probe"] = probe_scores(encoder, *probe_sources)
+    scores: Scores = {}
+    for kind, own in results.items():
+        scores |= {f"{kind}/{key}" if key in scores else key: value for key, value in own.items()}
+    return scores

@@ -1,0 +1,217 @@
+"""A vision-language model that is ready to use."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from siglip_jax import sharding
+from siglip_jax.data.chat import Chat, Prompt
+from siglip_jax.data.images import ImageLike, Preprocessing, as_image_list, decode
+from siglip_jax.data.views import View, cut_views
+from siglip_jax.errors import UserError
+from siglip_jax.inference.passes import in_passes
+from siglip_jax.models.compute import Compute
+from siglip_jax.models.language import generation
+from siglip_jax.models.language.masks import Places
+from siglip_jax.models.language.vlm import Vlm
+from siglip_jax.storage.stored_model import StoredVlm, VlmDescription
+from siglip_jax.trees import Tree
+
+Images = Iterable[ImageLike] | ImageLike
+MAX_SAMPLES = 1024
+# Lengths are rounded up to a multiple of this, so that similar prompts share a compiled program.
+_LENGTH_STEP = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """At temperature 0, the likeliest token is always taken."""
+
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    top_k: int = 50
+    top_p: float = 1.0
+    samples: int = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for is_valid, rule in (
+            (self.max_new_tokens >= 1 and self.top_k >= 1, "max_new_tokens and top_k are at least 1"),
+            (0 <= self.temperature < math.inf, "The temperature is 0 or more"),
+            (0 < self.top_p <= 1, "top_p is above 0 and at most 1"),
+            (1 <= self.samples <= MAX_SAMPLES, f"The number of samples is from 1 to {MAX_SAMPLES:,}"),
+            (0 <= self.seed < 2**31, "The seed is from 0 to 2,147,483,647"),
+            (self.samples == 1 or self.temperature, "At temperature 0 all samples would be the same. Raise it"),
+        ):
+            if not is_valid:
+                raise UserError(f"{rule}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    text: str
+    # With the stop token, if one came.
+    ids: list[int]
+    # Whether the model ended it, and not a limit.
+    finished: bool
+    prompt_tokens: int
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _features(vlm: Vlm, preprocessing: Preprocessing, tower: Tree, pixels: jax.Array) -> jax.Array:
+    assert vlm.compute.mesh
+    features = vlm.features({"image": tower}, preprocessing.normalise(pixels))
+    return jax.lax.with_sharding_constraint(features, sharding.replicated(vlm.compute.mesh))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(vlm: Vlm, params: Tree, ids: jax.Array, places: Places, features: jax.Array | None) -> jax.Array:
+    return vlm.logits(
+        params, vlm.read(params, ids, places, None if features is None else vlm.project(params, features))
+    )
+
+
+def _rounded_up(length: int) -> int:
+    return -(-length // _LENGTH_STEP) * _LENGTH_STEP
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class VisionLanguageModel:
+    """Made by `siglip_jax.load`."""
+
+    description: VlmDescription
+    chat: Chat
+    params: Tree
+    compute: Compute
+    stored: StoredVlm | None = None
+    # Views per device in one pass of the image tower. Left unset, it suits the device.
+    batch_size: int | None = None
+
+    @property
+    def mesh(self) -> Mesh:
+        assert self.compute.mesh
+        return self.compute.mesh
+
+    @property
+    def _unsplit(self) -> Vlm:
+        """For a few prompts, whose rows are not spread over the mesh. The weights may be."""
+        return Vlm(self.description.architecture, dataclasses.replace(self.compute, mesh=None, remat="none"))
+
+    def views(self, image: ImageLike, name: str | None = None, *, crops: bool | None = None) -> list[View]:
+        cropping = self.description.cropping
+        crops = cropping.by_default if crops is None else crops
+        return cut_views(decode(image, name), self.description.preprocessing, cropping, crops=crops)
+
+    def prepare(self, images: Images, prompt: str | None = None, *, crops: bool | None = None) -> Prompt:
+        """The sequence that the model reads. Pictures go where `prompt` says `<image>`, or else before it."""
+        architecture = self.description.architecture
+        if not isinstance(prompt, str | None):
+            raise UserError(f"A prompt must be a string, not {prompt!r}.")
+        views = [self.views(image, crops=crops) for image in as_image_list(images)]
+        text = self.chat.format.default_prompt if prompt is None else prompt
+        prepared = self.chat.prompt(text, views, architecture.tokens_per_view)
+        length, limit = len(prepared.ids), architecture.decoder.context_length
+        if not length:
+            raise UserError("The prompt is empty.")
+        if length >= limit:
+            has_crops = len(prepared.views) > len(views)
+            raise UserError(
+                f"The prompt has {length:,} tokens, {np.sum(prepared.ids < 0):,} of them for images. The model's context "
+                f"holds {limit:,}, answer included. Use less text or fewer images{', or --no-crops' * has_crops}."
+            )
+        if prepared.ids.max() >= architecture.decoder.vocab_size:  # JAX would quietly read the table's last row.
+            raise UserError(
+                f"The tokenizer gave the id {prepared.ids.max()}, but the model has {architecture.decoder.vocab_size} tokens."
+            )
+        return prepared
+
+    def features(self, items: Iterable[Any], to_pixels: Callable[[Any], np.ndarray]) -> Iterator[np.ndarray]:
+        """What the projector reads of each item."""
+        tower = functools.partial(
+            _features,
+            Vlm(self.description.architecture, self.compute),
+            self.description.preprocessing,
+            self.params["image"],
+        )
+        tokens = 1024 if sharding.platform_of(self.mesh) == "cpu" else 8192
+        rows = self.batch_size or int(np.clip(tokens // self.description.architecture.image.tokens, 1, 16))
+        for batch in in_passes(tower, items, lambda chunk: np.stack(list(map(to_pixels, chunk))), self.mesh, rows):
+            yield from batch
+
+    def _inputs(self, prompts: Sequence[Prompt]) -> tuple[np.ndarray, Places, np.ndarray | None]:
+        """Sequences are padded on the left, and each row's views with zeros."""
+        length = _rounded_up(max(len(prompt.ids) for prompt in prompts))
+        ids, position, view = np.full((3, len(prompts), length), -1, np.int32)
+        shape = len(prompts), max(len(prompt.views) for prompt in prompts), *self.description.architecture.feature_shape
+        features = np.zeros(shape, np.float32)
+        for row, prompt in enumerate(prompts):
+            own = np.s_[row, length - len(prompt.ids) :]
+            ids[own], position[own], view[own] = prompt.ids, range(len(prompt.ids)), prompt.view
+            for number, tokens in enumerate(self.features(prompt.views, lambda view: view.pixels)):
+                features[row, number] = tokens
+        return ids, Places(position, view), features if features.size else None
+
+    def logits(self, prompts: Sequence[Prompt]) -> list[Float[np.ndarray, "tokens vocabulary"]]:
+        """The scores of the next token at every place of each prepared prompt, from one padded batch."""
+        logits = np.asarray(_logits(self._unsplit, self.params, *self._inputs(prompts)))
+        return [row[-len(prompt.ids) :] for row, prompt in zip(logits, prompts, strict=True)]
+
+    def projected(self, prompt: Prompt) -> Float[np.ndarray, "views tokens width"]:
+        """The projector's output for each view."""
+        if not prompt.views:
+            raise UserError("The prompt has no image.")
+        return np.asarray(self._unsplit.project(self.params, self._inputs([prompt])[2]))[0]
+
+    def distances(self, prompt: Prompt, words: Sequence[str]) -> Float[np.ndarray, "words views tokens"]:
+        """One less the cosine, between each projected image token and the mean embedding of each word's tokens."""
+        if not self.description.architecture.tokens_per_view:
+            raise UserError(
+                "A resampler's latents do not lie among the word embeddings, so they have no distance to them."
+            )
+        # As in the middle of a sentence.
+        ids = (np.array(self.chat.encode_text(f" {word}")) for word in words)
+        vectors = np.stack([np.asarray(self._unsplit.embed(self.params, own)).mean(axis=0) for own in ids])
+        vectors, tokens = (
+            x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12) for x in (vectors, self.projected(prompt))
+        )
+        return 1 - np.einsum("wd,vtd->wvt", vectors, tokens)
+
+    def generate(
+        self, images: Images, prompt: str | None = None, *, crops: bool | None = None, **sampling: Any
+    ) -> list[Answer]:
+        """One answer for each sample. The keywords are the fields of `Sampling`."""
+        settings = Sampling(**sampling)
+        return self.answer(self.prepare(images, prompt, crops=crops), settings)
+
+    def answer(self, prompt: Prompt, sampling: Sampling) -> list[Answer]:
+        limit = min(sampling.max_new_tokens, self.description.architecture.decoder.context_length - len(prompt.ids))
+        stop_ids = self.chat.format.stop_ids
+        rows = generation.continue_from(
+            self._unsplit,
+            self.params,
+            generation.prefill(self._unsplit, self.params, *self._inputs([prompt])),
+            np.int32(sampling.seed),
+            np.int32(limit),
+            rows=sampling.samples,
+            sampler=generation.Sampler(sampling.temperature, sampling.top_k, sampling.top_p),
+            stop_ids=stop_ids,
+            capacity=_rounded_up(limit),
+            placement=sharding.replicated(self.mesh),
+        )
+        answers = [row[row >= 0].tolist() for row in np.asarray(rows)]
+        return [
+            Answer(
+                self.chat.decode([t for t in ids if t not in stop_ids]).strip(),
+                ids,
+                ids[-1] in stop_ids,
+                len(prompt.ids),
+            )
+            for ids in answers
+        ]

@@ -1,0 +1,1 @@
+"""Vision-language models: an image tower, a projector, and a decoder."""

@@ -1,0 +1,43 @@
+"""Who attends to whom in a sequence of text and images."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Integer
+
+
+class Places(NamedTuple):
+    """One entry for each token."""
+
+    # From 0, and -1 for padding.
+    position: Integer[Array, "*batch tokens"]
+    # The number of the view that the token belongs to, or that it reads through a resampler. Otherwise -1.
+    view: Integer[Array, "*batch tokens"]
+
+
+def visible(
+    queries: Places, keys: Places, *, bidirectional: bool, window: int | None = None
+) -> Bool[Array, "*batch queries keys"]:
+    """Causal, except within one view if `bidirectional`. For [text, A, A, text, B, B], a row for each query:
+
+    1 . . . . .
+    1 1 1 . . .
+    1 1 1 . . .
+    1 1 1 1 . .
+    1 1 1 1 1 1
+    1 1 1 1 1 1
+    """
+    (asking, asking_view), (read, read_view) = (x[..., :, None] for x in queries), (x[..., None, :] for x in keys)
+    seen = read <= asking
+    if bidirectional:
+        seen |= (asking_view == read_view) & (read_view >= 0)
+    if window:
+        seen &= asking - read < window
+    return seen & (read >= 0)
+
+
+def visible_latents(
+    view: Integer[Array, "*batch tokens"], views: int, latents: int
+) -> Bool[Array, "*batch tokens all"]:
+    """Flamingo's rule: a token reads the latents of the last image before it, and no others."""
+    return view[..., None] == jnp.repeat(jnp.arange(views), latents)
