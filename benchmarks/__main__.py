@@ -21,7 +21,7 @@ from benchmarks.contestants import inputs
 from benchmarks.measuring import print_table
 from tests import samples
 
-RELEASED = "google/siglip-base-patch16-224"
+RELEASED, GENERATOR = "google/siglip-base-patch16-224", "HuggingFaceTB/SmolVLM-256M-Instruct"
 REUSE = {"reuse_memory": True}  # What the `siglip` command does to the C library's allocator.
 
 
@@ -51,7 +51,8 @@ class Benchmarks:
             work = {"name": "sigmoid", "batch": batch, "limit_memory": not self._on_gpu}
             ours = arena.run({"ours": ("in_jax.loss", work)})["ours"]
             theirs = arena.run({"open_clip": ("in_torch.loss", work)})["open_clip"] if peer_is_alive else None
-            print(f"B = {batch:,}: ours {ours}; open_clip {theirs or 'out of memory'}", flush=True)
+            said = (f"{own.seconds:.3g} s, {own.peak:,.0f} MiB" if own else "out of memory" for own in (ours, theirs))
+            print("B = {:,}: ours {}; open_clip {}".format(batch, *said), flush=True)
             batch, peer_is_alive = 2 * batch, theirs is not None
 
     def _weights(self) -> str:
@@ -64,6 +65,7 @@ class Benchmarks:
                 "total_examples": 1,
                 "optimizer.learning_rate": 0,
                 "optimizer.warmup": 0,
+                "compute.remat": "full",  # The quickest to compile.
             }
             _siglip("train", self._config, "--workdir", run, *samples.flags(one_step))
             _siglip("export", run, "--out", str(self._folder / "weights"))
@@ -108,9 +110,32 @@ class Benchmarks:
 
     def embedding(self) -> None:
         for tower, count in (("image", 256 if self._on_gpu else 9), ("text", 1024 if self._on_gpu else 30)):
-            work = {"model": RELEASED, "tower": tower, "count": count}
+            work = {"model": self._weights() if self._on_gpu else RELEASED, "tower": tower, "count": count}
             entries = {"ours": ("in_jax.embed", work), "transformers": ("in_torch.embed", work)}
             self._arena.compare(f"{count} {tower}s through SigLIP B/16", entries, count)
+
+    def generation(self) -> None:
+        """The time to the first token is that of a one-token answer, and the rest of a longer one is decoding."""
+        names = {"ours": "in_jax.generate", "transformers": "in_torch.generate"}
+        # In float32 both must give the very same tokens. In bfloat16 a near tie can go either way.
+        arena, rows = self._arena._replace(tolerance=0), []
+        for crops in (False, True):
+            first, whole = (
+                arena.run(
+                    {
+                        name: (function, {"model": GENERATOR, "tokens": tokens, "crops": crops})
+                        for name, function in names.items()
+                    },
+                    same_values=not self._on_gpu,
+                )
+                for tokens in (1, 64)
+            )
+            for name in names:
+                one, many = first[name], whole[name]
+                assert one and many
+                speed = (len(many.values) - 1) / (many.seconds - one.seconds)
+                rows.append([name, 17 if crops else 1, f"{one.seconds:.2f}", f"{speed:.1f}", f"{many.peak:,.0f}"])
+        print_table(["SmolVLM-256M", "views", "seconds to the first token", "then tokens/s", "MiB (peak)"], rows)
 
     def loader(self) -> None:
         pictures = [samples.encoded(photo, "JPEG", quality=90) for photo in inputs.photos(32)]

@@ -20,6 +20,7 @@ class Result(NamedTuple):
     seconds: float
     growth: float
     peak: float
+    values: list[float]
 
 
 class Arena(NamedTuple):
@@ -41,7 +42,10 @@ class Arena(NamedTuple):
                 np.testing.assert_allclose(own, reference, rtol=self.tolerance, atol=self.tolerance / 10, err_msg=name)
             rounds = [{name: _call(processes[name]) for name in entries if first[name]} for _ in range(self.rounds)]
         return {
-            name: Result(*(statistics.median(answers[name][field] for answers in rounds) for field in Result._fields))
+            name: Result(
+                *(statistics.median(answers[name][field] for answers in rounds) for field in Result._fields[:3]),
+                first[name]["values"],
+            )
             if all(answers.get(name) for answers in rounds)
             else None
             for name in entries
@@ -55,7 +59,7 @@ class Arena(NamedTuple):
         rows = [
             [
                 name,
-                f"{own.seconds:.2f}",
+                f"{own.seconds:.3g}",
                 f"{items / own.seconds:,.1f}",
                 f"{own.seconds / ours.seconds:.2f}" if ours else "-",
                 f"{getattr(own, memory):,.0f}",

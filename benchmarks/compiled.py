@@ -27,14 +27,17 @@ from siglip_jax.training.step import Hardware, Trainer
 
 _CASES = [
     ("bench_tiny", {}),
-    ("bench_tiny", {"compute.remat": "none"}),
+    ("bench_tiny", {"model.style": "clip"}),
+    ("bench_tiny", {"compute.remat": "dots"}),
     ("bench_tiny", {"batch_size": 4096, "microbatch_size": 64}),
     ("siglip_b16", {"batch_size": 128}),
-    ("siglip_b16", {"batch_size": 128, "compute.remat": "none"}),
+    ("siglip_b16", {"batch_size": 128, "compute.remat": "dots"}),
     ("siglip_b16", {"batch_size": 512, "compute.remat": "full"}),
     ("siglip_b16", {"batch_size": 4096, "microbatch_size": 64, "optimizer.name": "adamw"}),
     ("siglip_b16", {"batch_size": 128, "freeze.image_layers": 8, "freeze.text_layers": 8}),
-    ("siglip_so400m", {"batch_size": 32}),
+    ("siglip_so400m", {"batch_size": 32, "compute.remat": "dots"}),
+    ("caption", {}),
+    ("caption", {"caption.projector": "resampler"}),
 ]
 
 
@@ -72,7 +75,9 @@ def collective_bytes(program: str, operation: str) -> int:
 
 def meshes() -> Iterator[list[Any]]:
     for devices in (8, 32, 256):
-        _, program, memory = compile_step("siglip_b16", {"batch_size": 128 * devices, "mesh.fsdp": 1}, devices)
+        _, program, memory = compile_step(
+            "siglip_b16", {"batch_size": 128 * devices, "mesh.fsdp": 1, "compute.remat": "dots"}, devices
+        )
         ring, reduced, gathered = (
             collective_bytes(program.as_text(), kind) for kind in ("collective-permute", "all-reduce", "all-gather")
         )

@@ -88,6 +88,11 @@ def embed(model: str, tower: str, count: int) -> Work:
     return lambda: encode(items)[0, :32]
 
 
+def generate(model: str, tokens: int, crops: bool = False) -> Work:
+    loaded, (photo,) = siglip_jax.load(model), inputs.photos(1)
+    return lambda: loaded.generate(photo, inputs.QUESTION, crops=crops, max_new_tokens=tokens)[0].ids
+
+
 def loader(shards: str, batch: int, batches: int) -> Work:
     from siglip_jax.config.schema import DataConfig
     from siglip_jax.data import loader

@@ -173,6 +173,25 @@ def embed(model: str, tower: str, count: int) -> Work:
     return work
 
 
+def generate(model: str, tokens: int, crops: bool = False) -> Work:
+    import transformers
+
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+    loaded = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).to(DEVICE)
+    processor = transformers.AutoProcessor.from_pretrained(model, backend="pil")
+    content = [{"type": "image"}, {"type": "text", "text": inputs.QUESTION}]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    photos = inputs.photos(1)
+
+    def work() -> Any:
+        given = processor(text=text, images=photos, do_image_splitting=crops, return_tensors="pt").to(DEVICE, dtype)
+        return loaded.generate(**given, max_new_tokens=tokens, do_sample=False)[
+            0, given["input_ids"].shape[1] :
+        ].tolist()
+
+    return work
+
+
 def loader(shards: str, batch: int, batches: int) -> Work:
     import open_clip
     from open_clip.model_traits import CLIP_TRAITS

@@ -3,6 +3,8 @@
 import numpy as np
 from PIL import Image
 
+QUESTION = "Describe this image in detail."
+
 
 def embeddings(batch: int) -> np.ndarray:
     pairs = np.random.default_rng(0).standard_normal((2, batch, 768), np.float32)

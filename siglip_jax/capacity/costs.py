@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from siglip_jax.models.architecture import ImageTower, TextTower
+from siglip_jax.models.compute import Remat
 
 _OPTIMIZER_BYTES = {"adamw": 8, "lion": 4, "adafactor": 2}
 
@@ -69,7 +70,7 @@ class Stack:
         size, scores = execution.dtype_bytes, 0 if execution.fused_attention else self.heads * self.tokens
         layer = 4 * 6 * self.width + size * (6 * self.width + 6 * self.mlp_width) + (4 + size) * scores
         kept = {
-            "none": layer,
+            "none": 4 * 2 * self.width + size * (6 * self.width + 2.5 * self.mlp_width) + 4 * scores,
             "dots": 4 * self.width + size * (4 * self.width + self.mlp_width),
             "full": 4 * self.width,
         }
@@ -110,7 +111,7 @@ class Execution:
     fsdp: int
     microbatch_size: int
     dtype_bytes: int
-    remat: str
+    remat: Remat
     fused_attention: bool
     tile_size: int
 

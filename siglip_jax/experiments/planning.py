@@ -112,6 +112,7 @@ def _plan_run(config: TrainConfig, topology: Topology, utilisation: float) -> di
         "mesh_data": topology.chips // execution.fsdp,
         "mesh_fsdp": execution.fsdp,
         "microbatch_size": execution.microbatch_size,
+        "remat": execution.remat,
         "largest_microbatch": layout.largest_microbatch(workload, execution, available),
         "forward_flops_per_pair": int(workload.forward_flops),
         "flops_per_pair": int(workload.flops_per_example),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
@@ -121,15 +122,13 @@ class VisionLanguageModel:
         if not length:
             raise UserError("The prompt is empty.")
         if length >= limit:
-            has_crops = len(prepared.views) > len(views)
+            advice = ", or --no-crops" if len(prepared.views) > len(views) else ""
             raise UserError(
-                f"The prompt has {length:,} tokens, {np.sum(prepared.ids < 0):,} of them for images. The model's context "
-                f"holds {limit:,}, answer included. Use less text or fewer images{', or --no-crops' * has_crops}."
+                f"The prompt has {length:,} tokens, {np.sum(prepared.ids < 0):,} of them for images. The model's "
+                f"context holds {limit:,}, answer included. Use less text or fewer images{advice}."
             )
-        if prepared.ids.max() >= architecture.decoder.vocab_size:  # JAX would quietly read the table's last row.
-            raise UserError(
-                f"The tokenizer gave the id {prepared.ids.max()}, but the model has {architecture.decoder.vocab_size} tokens."
-            )
+        if prepared.ids.max() >= (known := architecture.decoder.vocab_size):  # JAX would quietly read the last row.
+            raise UserError(f"The tokenizer gave the id {prepared.ids.max()}, but the model has {known} tokens.")
         return prepared
 
     def features(self, items: Iterable[Any], to_pixels: Callable[[Any], np.ndarray]) -> Iterator[np.ndarray]:
@@ -145,7 +144,7 @@ class VisionLanguageModel:
         for batch in in_passes(tower, items, lambda chunk: np.stack(list(map(to_pixels, chunk))), self.mesh, rows):
             yield from batch
 
-    def _inputs(self, prompts: Sequence[Prompt]) -> tuple[np.ndarray, Places, np.ndarray | None]:
+    def _inputs(self, prompts: Sequence[Prompt]) -> tuple[np.ndarray, Places, Any]:
         """Sequences are padded on the left, and each row's views with zeros."""
         length = _rounded_up(max(len(prompt.ids) for prompt in prompts))
         ids, position, view = np.full((3, len(prompts), length), -1, np.int32)
@@ -167,7 +166,7 @@ class VisionLanguageModel:
         """The projector's output for each view."""
         if not prompt.views:
             raise UserError("The prompt has no image.")
-        return np.asarray(self._unsplit.project(self.params, self._inputs([prompt])[2]))[0]
+        return np.asarray(self._unsplit.project(self.params, jnp.asarray(self._inputs([prompt])[2])))[0]
 
     def distances(self, prompt: Prompt, words: Sequence[str]) -> Float[np.ndarray, "words views tokens"]:
         """One less the cosine, between each projected image token and the mean embedding of each word's tokens."""
@@ -176,7 +175,7 @@ class VisionLanguageModel:
                 "A resampler's latents do not lie among the word embeddings, so they have no distance to them."
             )
         # As in the middle of a sentence.
-        ids = (np.array(self.chat.encode_text(f" {word}")) for word in words)
+        ids = (jnp.array(self.chat.encode_text(f" {word}")) for word in words)
         vectors = np.stack([np.asarray(self._unsplit.embed(self.params, own)).mean(axis=0) for own in ids])
         vectors, tokens = (
             x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12) for x in (vectors, self.projected(prompt))

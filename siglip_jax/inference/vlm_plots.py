@@ -47,14 +47,14 @@ def plot_prompt(
     rows = math.ceil(len(words) / _COLUMNS)
     height = 0.5 + 3 * min(picture.shape[0] / picture.shape[1], 1.2)
     with plotting.figure(out, 13, 4.6 + rows * height) as figure:
-        top, *bottom = figure.subfigures(2, 1, height_ratios=[4.6, rows * height]) if rows else [figure]
-        left, middle, right = top.subplots(1, 3)
+        parts: Any = figure.subfigures(2, 1, height_ratios=[4.6, rows * height]) if rows else [figure]
+        left, middle, right = parts[0].subplots(1, 3)
         _draw_crops(left, picture, views)
         _draw_grid(middle, next(view for view in views if not view.tile), architecture)
         _draw_mask(right, prompt, architecture)
         distances = model.distances(prompt, words)[:, : len(views)] if words else np.zeros((0, 1, 1))
         if words:
-            _draw_distances(bottom[0], picture, views, words, distances, architecture)
+            _draw_distances(parts[1], picture, views, words, distances, architecture)
     nearest = dict(zip(words, distances.min(axis=(1, 2)).tolist(), strict=True))
     return PromptPlot(str(out), len(prompt.views), len(prompt.ids), int(np.sum(prompt.ids < 0)), nearest)
 

@@ -144,7 +144,7 @@ def apply_blocks(
     ]
     if compute.remat == "none":
         # Unrolled, since a loop would copy every activation into a stack and out again.
-        *lower, last = (params for stack in stacks for params in _unstack(stack))
+        *lower, last = (params for stack in stacks for params in unstacked(stack))
         for params in lower:
             x = layer(x, params)
         return layer(x, last, only)
@@ -157,6 +157,9 @@ def apply_blocks(
     return x if only is None else layer(x, last, only)
 
 
-def _unstack(stack: Any) -> list[Any]:
+def unstacked(stack: Any) -> list[Any]:
+    """Each layer's parameters. A loaded model holds them so, since slicing would copy them all in every pass."""
+    if isinstance(stack, list):
+        return stack
     leaves, structure = jax.tree.flatten(stack)
-    return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]

@@ -39,7 +39,7 @@ def in_microbatches(function: Callable[[Any], Array], rows: Any, count: int, mes
 def sum_over_microbatches(
     function: Callable[[Any, Any], Array], params: Any, rows: Any, count: int, mesh: Any
 ) -> Array:
-    """`function(params, rows)` for a function that is a sum over rows, whose gradient therefore needs no second pass."""
+    """`function(params, rows)` for a function that is a sum over rows, whose gradient needs no second pass."""
     if count == 1:
         return function(params, rows)
     fixed = jax.lax.stop_gradient(params)

@@ -136,7 +136,7 @@ def _prepare(
             f"{steps:,} steps of {config.batch_size:,}, {steps * config.batch_size:,} examples in all\n"
             f"{trainer.mesh.size} x {jax.devices()[0].device_kind}, {trainer.compute.dtype}, "
             f"mesh.data={trainer.mesh.shape['data']}, mesh.fsdp={execution.fsdp}, "
-            f"microbatch_size={execution.microbatch_size}",
+            f"microbatch_size={execution.microbatch_size}, compute.remat={execution.remat}",
         )
     return task, trainer, scoreboard
 

@@ -69,7 +69,7 @@ class Trainer:
         )
         self.execution = self._choose_execution(hardware)
         self.mesh = hardware.make_mesh(fsdp=self.execution.fsdp)
-        self.compute = Compute.on(self.mesh, **dataclasses.asdict(config.compute) | {"remat": self.execution.remat})
+        self.compute = dataclasses.replace(self._compute_on(self.mesh), remat=self.execution.remat)
         state = State(trained, jax.eval_shape(self.optimizer.init, trained))
         self.state_shapes, self.frozen_shapes = (sharding.abstract_state(tree, self.mesh) for tree in (state, frozen))
         self._state_shardings = sharding.state_shardings(state, self.mesh)
@@ -79,9 +79,12 @@ class Trainer:
         decisive = objective, self.freezing, unscheduled, config.loss, config.batch_size, self.execution, self.compute
         self.step = _steps_like(decisive).setdefault("step", step)
 
+    def _compute_on(self, mesh: Mesh) -> Compute:
+        return Compute.on(mesh, dtype=self.config.compute.dtype, fused_attention=self.config.compute.fused_attention)
+
     def _choose_execution(self, hardware: Hardware) -> Execution:
         mesh, config = hardware.make_mesh(fsdp=1), self.config
-        compute = Compute.on(mesh, dtype=config.compute.dtype, fused_attention=config.compute.fused_attention)
+        compute = self._compute_on(mesh)
         assumed = hardware.assume_fused_attention and config.compute.fused_attention and compute.dtype == "bfloat16"
         execution = Execution(
             devices=mesh.size,

@@ -34,7 +34,7 @@ class Context(NamedTuple):
 
 def frequencies(rotary: Rotary, head_width: int) -> Float[np.ndarray, " half"]:
     plain = rotary.base ** (-np.arange(0, head_width, 2) / head_width)
-    kept = 0.0
+    kept = np.zeros_like(plain)
     if rotary.wavelengths:
         short, long = rotary.wavelengths
         kept = np.clip((plain / (2 * np.pi) - 1 / long) / (1 / short - 1 / long), 0, 1)

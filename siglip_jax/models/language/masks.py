@@ -1,18 +1,18 @@
 """Who attends to whom in a sequence of text and images."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
 
 class Places(NamedTuple):
-    """One entry for each token."""
+    """Integer arrays of NumPy or JAX, with an entry for each token."""
 
     # From 0, and -1 for padding.
-    position: Integer[Array, "*batch tokens"]
+    position: Any
     # The number of the view that the token belongs to, or that it reads through a resampler. Otherwise -1.
-    view: Integer[Array, "*batch tokens"]
+    view: Any
 
 
 def visible(

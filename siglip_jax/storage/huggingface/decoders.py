@@ -158,7 +158,7 @@ def read_chat(
         raise UserError(f"{repository.name} has no tokenizer.json. Save the model's processor beside it.")
     definition, config = read_definition(path), repository.config
     settings = repository.json("special_tokens_map.json") | repository.json("tokenizer_config.json")
-    named = {
+    named: dict[str, Any] = {
         name: token["content"] if isinstance(token, dict) else token
         for name, token in settings.items()
         if name.endswith("_token") and isinstance(token, str | dict)

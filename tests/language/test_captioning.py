@@ -1,0 +1,152 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.special import log_softmax
+
+import siglip_jax
+from siglip_jax import sharding, trees
+from siglip_jax.config.loading import resolve
+from siglip_jax.data.sources import open_source
+from siglip_jax.experiments.planning import trainer_without_data
+from siglip_jax.storage.models import open_any
+from siglip_jax.training.caption import task
+from siglip_jax.training.caption.blueprint import Blueprint
+from siglip_jax.training.step import Hardware
+from tests.samples import flags, read_jsonl
+
+RESAMPLER = {"caption.projector": "resampler", "caption.resampler.latents": 2, "caption.resampler.depth": 1}
+
+
+def weights(model):
+    stored = open_any(model)
+    return trees.by_name(jax.device_get(stored.read(sharding.abstract_state(stored.shapes, sharding.make_mesh()))))
+
+
+def test_the_projector_alone_learns_and_uses_the_image(captioner, trained):
+    last, before = read_jsonl(captioner / "metrics.jsonl")[-1], json.loads((captioner / "before.json").read_text())
+    assert last["caption_loss"] < min(before["caption_loss"], last["shuffled_caption_loss"]) - 0.5
+    assert (last["num_images"], last["num_texts"]) == (12, 24)
+    early, late, tower = weights(f"{captioner}@100"), weights(captioner), weights(trained)
+    assert {name.partition("/")[0] for name in late if not np.array_equal(early[name], late[name])} == {"projector"}
+    assert all(np.array_equal(late[name], tower[name]) for name in late if name.startswith("image/"))
+    assert (captioner / "captions.png").exists()
+
+
+def test_the_score_is_the_cross_entropy_of_the_captions_alone(captioner, pairs):
+    model, losses = siglip_jax.load(captioner), []
+    for record in open_source(pairs / "test.jsonl"):
+        prompt = model.prepare(record.image)
+        for answer in map(model.chat.answer_ids, record.captions):
+            whole = prompt._replace(ids=np.r_[prompt.ids, answer], view=np.r_[prompt.view, [-1] * len(answer)])
+            losses += list(
+                -log_softmax(model.logits([whole])[0][-len(answer) - 1 : -1], axis=1)[range(len(answer)), answer]
+            )
+    scores = siglip_jax.evaluate(model)
+    assert scores["caption_loss"] == pytest.approx(np.mean(losses), rel=1e-4)
+    assert scores["caption_loss"] == pytest.approx(
+        read_jsonl(captioner / "metrics.jsonl")[-1]["caption_loss"], rel=1e-5
+    )
+
+
+def test_a_run_resumes_bit_for_bit_without_the_models_that_it_joined(captioner, captioning, tmp_path, monkeypatch):
+    shutil.copytree(captioner, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints/120")
+    monkeypatch.setattr(task, "Blueprint", None)
+    siglip_jax.train("caption", tmp_path / "run", captioning)
+    jax.tree.map(np.testing.assert_array_equal, weights(tmp_path / "run"), weights(captioner))
+
+
+def test_kept_tokens_train_as_pixels_do(captioner, captioning, tmp_path, monkeypatch):
+    monkeypatch.setattr(task, "MAX_KEPT_BYTES", 0)
+    siglip_jax.train("caption", tmp_path, captioning | {"data.eval": None, "data.holdout": 0, "microbatch_size": 1})
+    from_pixels, from_tokens = (
+        [row["loss"] for row in read_jsonl(run / "metrics.jsonl")[:20]] for run in (tmp_path, captioner)
+    )
+    np.testing.assert_allclose(from_pixels, from_tokens, rtol=1e-4)
+
+
+def test_the_resamplers_gradient_is_the_same_in_any_layout(captioning):
+    rng = np.random.default_rng(0)
+    text = np.where(np.arange(8) <= rng.integers(8, size=(16, 1)), rng.integers(3, 250, (16, 8)), -1)
+    batch = {"image": rng.integers(0, 256, (16, 16, 16, 3), np.uint8), "text": text}
+
+    def gradients(devices, **changes):
+        config = resolve("caption", captioning | RESAMPLER | changes)
+        hardware = Hardware(lambda fsdp: sharding.make_mesh(fsdp=fsdp, devices=jax.devices()[:devices]), 2**32)
+        trainer = trainer_without_data(config, hardware)
+        (trained, _), frozen = trainer.start(Blueprint(config).initial_params(trainer.mesh))
+        trained["gated"]["0"]["gates"] += 0.5
+        rows = jax.device_put(batch, sharding.row_sharding(trainer.mesh))
+        return jax.device_get(jax.jit(trainer.loss_and_gradients)(trained, frozen, rows))
+
+    plain, spread = gradients(1), gradients(4, **{"mesh.fsdp": 2, "microbatch_size": 2, "compute.remat": "full"})
+    assert plain[1].keys() == {"projector", "gated"}
+    assert all(np.any(leaf) for leaf in jax.tree.leaves(plain))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), plain, spread)
+
+
+def test_a_whole_model_can_be_trained_on_and_planned(captioner, captioning):
+    config = resolve("caption", captioning | {"init_from": str(captioner), "caption.language_model": None})
+    jax.tree.map(
+        np.testing.assert_array_equal,
+        trees.by_name(Blueprint(config).initial_params(sharding.make_mesh())),
+        weights(captioner),
+    )
+    plan = siglip_jax.plan("caption", "v5e-4", captioning | {"caption.projector": "space_to_depth"})
+    assert (plan["fits"], plan["trained_parameters"]) == (True, 4 * 32 * 32)
+
+
+def test_generate_rescore_and_plot(siglip, captioner, trained, pairs, tmp_path):
+    photo = pairs / "images/test-red-left-0.png"
+    status, out, _ = siglip("generate", captioner, "--image", photo, "--max-new-tokens=8", "--json")
+    model = siglip_jax.load(captioner)
+    assert (status, json.loads(out)["answers"][0]["ids"][0]) == (
+        0,
+        model.logits([model.prepare(photo)])[0][-1].argmax(),
+    )
+    _, out, _ = siglip("rescore", trained, photo, "red left", "--generator", captioner, "--samples=4", "--json")
+    ranked = json.loads(out)["captions"]
+    assert 1 < len(ranked) <= 5
+    expected = siglip_jax.load(trained).logits(photo, [row["caption"] for row in ranked])[0]
+    np.testing.assert_allclose([row["logit"] for row in ranked], np.sort(expected)[::-1], atol=1e-4)
+    _, out, _ = siglip(
+        "plot",
+        captioner,
+        photo,
+        "--image",
+        photo,
+        "--prompt",
+        "<image> red? <image>",
+        "--out",
+        tmp_path / "a.png",
+        "--json",
+    )
+    word, tokens = (
+        model.params["decoder"]["tokens"][model.chat.encode_text(" red")[0]],
+        model.projected(model.prepare(photo))[0],
+    )
+    cosines = tokens @ word / np.linalg.norm(tokens, axis=1) / np.linalg.norm(word)
+    assert json.loads(out)["nearest"] == {"red": pytest.approx(1 - float(cosines.max()), abs=1e-5)}
+    assert (json.loads(out)["num_image_tokens"], Image.open(tmp_path / "a.png").width) == (8, 1950)
+
+
+def test_mistakes_get_one_message(siglip, captioner, captioning, trained, pairs, tmp_path):
+    photo, train = pairs / "images/test-red-left-0.png", ["train", "caption", "--workdir", tmp_path, *flags(captioning)]
+    for arguments, message in (
+        (["generate", captioner, "--image", photo, "--prompt", "x" * 300], "306 tokens, 4 of them for images"),
+        (["generate", captioner, "--image", tmp_path / "none.png"], "no such image"),
+        (["generate", captioner, "--image", photo, "--samples=2"], "temperature 0"),
+        (["generate", trained, "--image", photo], "is a dual encoder"),
+        (["classify", captioner, photo, "--labels=a"], "is a vision-language model"),
+        (["rescore", trained, photo, "a", "--samples=3"], "--generator"),
+        ([*train, "--config.caption.merge=3"], "one of [1, 2]"),
+        ([*train, "--config.caption.length=300"], "context of 256"),
+        ([*train, f"--config.init_from={captioner}"], "--config.caption.language_model=None"),
+    ):
+        status, out, error = siglip(*arguments)
+        assert (status, out) == (2, ""), arguments
+        assert message in error
