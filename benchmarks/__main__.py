@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.arena import Arena
+from benchmarks.arena import Arena, Entry
 from benchmarks.contestants import inputs
 from benchmarks.measuring import print_table
 from tests import samples
@@ -57,38 +57,32 @@ class Benchmarks:
 
     def _weights(self) -> str:
         """The same random weights for every contestant, in Hugging Face's format."""
-        if not (self._folder / "weights").exists():
-            pairs, run = samples.write_shapes(self._folder) / "train.jsonl", str(self._folder / "run")
-            one_step = {
-                "data.train": pairs,
-                "batch_size": 1,
-                "total_examples": 1,
-                "optimizer.learning_rate": 0,
-                "optimizer.warmup": 0,
-                "compute.remat": "full",  # The quickest to compile.
-            }
-            _siglip("train", self._config, "--workdir", run, *samples.flags(one_step))
-            _siglip("export", run, "--out", str(self._folder / "weights"))
-        return str(self._folder / "weights")
+        folder = self._folder / "weights"
+        if not folder.exists():
+            command = [sys.executable, "-m", "benchmarks.random_weights", self._config, str(folder)]
+            subprocess.run(command, check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+        return str(folder)
 
     def step(self) -> None:
-        work = {"batch": 128 if self._on_gpu else 256, "weights": self._weights()}
-        entries = {"ours": ("in_jax.step", work | REUSE | {"config": self._config})}
-        for library in ("transformers", "open_clip"):
-            peer = work | {"library": library}
-            entries[library] = "in_torch.step", peer
-            if self._compiled:
-                entries[f"{library}, torch.compile"] = "in_torch.step", peer | {"compiled": True}
-        if not self._on_gpu:
-            entries["open_clip, with our allocator setting"] = "in_torch.step", entries["open_clip"][1] | REUSE
-        # All of them at once would not fit in memory.
-        ours, *peers = entries.items()
-        for start in range(0, len(peers), 1 if self._on_gpu else 3):
-            some = dict([ours, *peers[start : start + (1 if self._on_gpu else 3)]])
-            self._arena.compare(f"training step, {self._config}, batch {work['batch']}", some, work["batch"])
+        work = {"batch": 256, "weights": self._weights()}
+        # "none" is what the default chooses, when it has the whole card.
+        ours = {"ours": ("in_jax.step", work | REUSE | {"config": self._config, "remat": "none"})}
+
+        def peers(*libraries: str, label: str = "", **settings: bool) -> dict[str, Entry]:
+            return {f"{name}{label}": ("in_torch.step", work | settings | {"library": name}) for name in libraries}
+
+        both = "open_clip", "transformers"
+        # As many at a time as fit in memory.
+        groups = [peers(*both, label=", torch.compile", compiled=True)] * self._compiled
+        if self._on_gpu:
+            groups += map(peers, both)
+        else:
+            groups.append(peers(*both) | peers("open_clip", label=", with our allocator setting", **REUSE))
+        for group in groups:
+            self._arena._replace(share=0.35).compare(f"training step, {self._config}, batch 256", ours | group, 256)
 
     def accumulation(self) -> None:
-        fits = 128 if self._on_gpu else 32
+        fits = 256 if self._on_gpu else 32
         rows, work = [], {"weights": self._weights()}
         contestants = {
             "ours": ("in_jax.step", work | REUSE | {"config": self._config}),
@@ -170,10 +164,10 @@ class Benchmarks:
         )
 
     def growth(self) -> None:
-        config, sizes = (self._config, (1024, 8192, 32_768)) if self._on_gpu else ("emoji", (1024, 8192, 65_536))
+        config, sizes = (self._config, (32_768,)) if self._on_gpu else ("emoji", (1024, 8192, 65_536))
         rows = []
         for batch in sizes:
-            work = REUSE | {"config": config, "batch": batch, "microbatch": 128 if self._on_gpu else 256}
+            work = REUSE | {"config": config, "batch": batch, "microbatch": 256}
             result = self._arena._replace(rounds=1).run({"ours": ("in_jax.step", work)})["ours"]
             rows.append(
                 [
@@ -231,6 +225,7 @@ def main() -> None:
     peers = _ask(args.peer_python, versions.replace("PEERS", "('torch', 'open_clip_torch', 'transformers')"))
     print(f"{device}, {len(os.sched_getaffinity(0))} cores; jax {importlib.metadata.version('jax')}, {peers}")
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/shared-xla"
         arena = Arena(args.peer_python, args.rounds, tolerance=1e-3 if device == "cpu" else 5e-2)
         benchmarks = Benchmarks(arena, Path(folder), on_gpu=device != "cpu", compiled=not args.eager_only)
         for part in args.parts or [part for part in parts if part != "largest_batch"]:

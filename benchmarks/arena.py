@@ -1,5 +1,6 @@
 """Runs contestants in turns, each in its own process, after checking that they compute the same thing."""
 
+import concurrent.futures
 import contextlib
 import json
 import os
@@ -27,6 +28,8 @@ class Arena(NamedTuple):
     peer_python: str
     rounds: int
     tolerance: float
+    # The part of a GPU that each JAX contestant may take.
+    share: float = 0.95
 
     def run(
         self, entries: Mapping[str, Entry], *, same_values: bool = True, one_core: bool = False
@@ -34,8 +37,9 @@ class Arena(NamedTuple):
         """Medians over the rounds. None for a contestant that died, as one does when it runs out of memory."""
         with contextlib.ExitStack() as stack:
             processes = {name: stack.enter_context(self._start(*entry, one_core)) for name, entry in entries.items()}
-            # The first call compiles, and gives the values.
-            first = {name: _call(process) for name, process in processes.items()}
+            # The first call compiles, and gives the values. It is not timed, so all make it at once.
+            with concurrent.futures.ThreadPoolExecutor(len(processes)) as pool:
+                first = dict(zip(processes, pool.map(_call, processes.values()), strict=True))
             values = {name: answer["values"] for name, answer in first.items() if answer and answer["values"]}
             for name, own in values.items() if same_values else ():
                 reference = next(iter(values.values()))
@@ -79,7 +83,11 @@ class Arena(NamedTuple):
             stdout=subprocess.PIPE,
             text=True,
             # They share one card.
-            env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"},
+            env=os.environ
+            | {
+                "XLA_PYTHON_CLIENT_PREALLOCATE": str(self.share < 0.5).lower(),
+                "XLA_PYTHON_CLIENT_MEM_FRACTION": str(self.share),
+            },
         )
 
 

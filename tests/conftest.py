@@ -4,14 +4,14 @@ import tempfile
 
 # Before JAX starts, and inherited by the commands that tests run.
 _scratch = tempfile.TemporaryDirectory(prefix="siglip-tests-")
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+_on_cpu = os.environ.get("JAX_PLATFORMS") != "cuda"
+os.environ["JAX_PLATFORMS"] = "cpu" if _on_cpu else "cuda,cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_scratch.name}/xla"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["TFDS_DATA_DIR"] = f"{_scratch.name}/tfds"
 # The models here are tiny, so nearly all of their time would go into optimising machine code.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" * (os.environ["JAX_PLATFORMS"] == "cpu")
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0" if _on_cpu else "--xla_gpu_autotune_level=0"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111

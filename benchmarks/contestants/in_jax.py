@@ -54,14 +54,18 @@ def three_products(batch: int) -> Work:
     return lambda: jax.block_until_ready(products(x, y))[:0]
 
 
-def step(config: str, batch: int, microbatch: int | None = None, weights: str | None = None) -> Work:
+def step(
+    config: str, batch: int, microbatch: int | None = None, weights: str | None = None, remat: str = "auto"
+) -> Work:
     from siglip_jax.experiments.planning import trainer_without_data
     from siglip_jax.storage.models import open_model
     from siglip_jax.training.initial import initial_params
     from siglip_jax.training.run import local_hardware
 
     changes = {"batch_size": batch, "microbatch_size": microbatch, "total_examples": 10**9, "init_from": weights}
-    settings = resolve(config, changes | {"optimizer.name": "adamw", "loss.mask_duplicates": False})
+    settings = resolve(
+        config, changes | {"optimizer.name": "adamw", "loss.mask_duplicates": False, "compute.remat": remat}
+    )
     trainer = trainer_without_data(settings, local_hardware())
     architecture = trainer.objective.description.architecture
     state, frozen = trainer.start(initial_params(settings, architecture, weights and open_model(weights), trainer.mesh))

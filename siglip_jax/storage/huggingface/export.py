@@ -14,6 +14,7 @@ from siglip_jax.models.architecture import Architecture
 from siglip_jax.storage.huggingface import configs, names
 from siglip_jax.storage.huggingface.weights import to_tensors
 from siglip_jax.storage.models import open_model
+from siglip_jax.storage.stored_model import StoredModel
 
 _FIXED = {
     "image": ("pooling", "projector", "patch_bias", "input_norm"),
@@ -21,14 +22,14 @@ _FIXED = {
 }
 
 
-def export(model: files.PathLike, out: files.PathLike) -> Path:
+def export(model: files.PathLike | StoredModel, out: files.PathLike) -> Path:
     """Writes MODEL to the new or empty folder `out`, in Hugging Face's format."""
     folder = files.absolute(out)
     if files.is_remote(folder):
         raise UserError("Export to a local folder, and copy that to the bucket.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Export to a new folder.")
-    stored = open_model(model)
+    stored = model if isinstance(model, StoredModel) else open_model(model)
     architecture, preprocessing, tokenizer = (
         stored.description.architecture,
         stored.description.preprocessing,

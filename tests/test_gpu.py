@@ -1,0 +1,64 @@
+"""What only a GPU shows: TF32, bfloat16 and cuDNN's attention. Run them with `JAX_PLATFORMS=cuda pytest -m gpu`."""
+
+import dataclasses
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import siglip_jax
+from siglip_jax import sharding
+from siglip_jax.models.compute import Compute
+from siglip_jax.models.dual_encoder import DualEncoder
+from siglip_jax.storage.run_folder import RunFolder
+from tests.language.checkpoints import write_llama
+from tests.losses import test_losses as losses
+from tests.models import test_towers as towers
+from tests.samples import read_jsonl
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", losses.LOSSES)
+def test_the_losses_are_exact_at_a_large_scale(name):
+    losses.assert_equals_dense(name, (*losses.pairs(512), *losses.scalars(name, 117.0)), tile_size=256)
+
+
+def test_float32_is_exact_and_cudnn_in_bfloat16_is_close_with_its_gradient():
+    shape, fused = towers.architecture(style="clip"), Compute.on(sharding.make_mesh(devices=jax.devices()[:1]))
+    assert fused.fused_attention
+    params, pull = towers.noisy_params(DualEncoder(shape))["text"], towers.RNG.normal(size=(3, 64))
+
+    def run(compute):
+        def loss(params):
+            embeddings = DualEncoder(shape, compute).encode("text", params, towers.IDS)
+            return (embeddings * pull).sum(), embeddings
+
+        gradient, embeddings = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(params))
+        return embeddings, np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
+
+    exact, rough = run(dataclasses.replace(fused, dtype="float32", fused_attention=False)), run(fused)
+    np.testing.assert_allclose(exact[0], towers.textbook(shape.text, params, towers.IDS), atol=3e-6)
+    for ours, theirs in zip(rough, exact, strict=True):
+        assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
+
+
+def test_a_run_learns_and_resumes(trained, tmp_path):
+    rows = read_jsonl(trained / "metrics.jsonl")
+    assert rows[-1]["text_to_image_recall@1"] > 0.9
+    shutil.copytree(trained, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints/160")
+    assert siglip_jax.train(RunFolder(trained).config, tmp_path / "run").loss == pytest.approx(
+        rows[-1]["loss"], rel=0.02
+    )
+
+
+def test_a_projector_learns_and_generates(trained, pairs, tmp_path):
+    data = {"data.train": str(pairs / "train.jsonl"), "data.eval": str(pairs / "test.jsonl")}
+    models = {"init_from": str(trained), "caption.language_model": str(write_llama(tmp_path))}
+    sizes = {"total_examples": 16 * 120, "caption.length": 8, "optimizer.learning_rate": 0.02}
+    scores = siglip_jax.train("caption", tmp_path / "run", data | models | sizes).scores
+    assert scores["caption_loss"] < scores["shuffled_caption_loss"] - 0.5
+    model, photo = siglip_jax.load(tmp_path / "run"), pairs / "images/test-red-left-0.png"
+    assert model.generate(photo, max_new_tokens=8)[0].ids[0] == model.logits([model.prepare(photo)])[0][-1].argmax()
