@@ -22,7 +22,8 @@ def initial_value(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     if leaf in ("excess", "gates"):
         return np.zeros(shape, np.float32)
     if leaf == "latents":
-        return rng.standard_normal(shape, np.float32)
+        # Small, so that from the start they hold mostly what they have read of the image.
+        return rng.standard_normal(shape, np.float32) * np.float32(0.02)
     if leaf == "bias":
         return rng.standard_normal(shape, np.float32) * np.float32(1e-6 if "/mlp/" in module else 0)
     if leaf == "probe" or "/attention/" in module or "/mlp/" in module:

@@ -13,6 +13,10 @@ from siglip_jax.config.schema import Multipliers, OptimizerConfig
 from siglip_jax.errors import UserError
 from siglip_jax.training.freezing import check_patterns
 
+# At one rate for all, the gates stay shut, the gated MLPs learn the captions' style, and the resampler collapses to a
+# constant: the model never looks at the image.
+_FLAMINGO_RATES = (("gated/.*/gates", 100.0), ("gated/.*/mlp/.*", 0.1), ("projector/resampler/.*", 0.1))
+
 
 def warmup_fraction(config: OptimizerConfig, total_examples: int) -> float:
     if config.warmup >= total_examples and config.warmup >= 1:
@@ -68,7 +72,7 @@ def make_optimizer(config: OptimizerConfig, shapes: trees.Tree) -> optax.Gradien
             updates,
             params,
             _factors(config.decay_multipliers, params, default=0.0),
-            _factors(config.lr_multipliers, params, default=1.0),
+            _factors((*config.lr_multipliers, *_FLAMINGO_RATES), params, default=1.0),
         )
 
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
