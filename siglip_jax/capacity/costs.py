@@ -68,9 +68,9 @@ class Stack:
     def activation_bytes(self, execution: "Execution") -> tuple[float, float]:
         """For one example: what the forward pass keeps for the backward pass, and the room to work on one layer."""
         size, scores = execution.dtype_bytes, 0 if execution.fused_attention else self.heads * self.tokens
-        layer = 4 * 6 * self.width + size * (6 * self.width + 6 * self.mlp_width) + (4 + size) * scores
+        layer = 4 * 4 * self.width + size * (4 * self.width + 3 * self.mlp_width) + (4 + size) * scores
         kept = {
-            "none": 4 * 2 * self.width + size * (6 * self.width + 2.5 * self.mlp_width) + 4 * scores,
+            "none": 4 * 2 * self.width + size * (4 * self.width + 2.5 * self.mlp_width) + 4 * scores,
             "dots": 4 * self.width + size * (4 * self.width + self.mlp_width),
             "full": 4 * self.width,
         }

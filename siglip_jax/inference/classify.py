@@ -13,7 +13,7 @@ from siglip_jax.data.images import ImageLike
 from siglip_jax.data.labels import checked_templates, fill_templates
 from siglip_jax.errors import UserError
 from siglip_jax.inference.generate import generate
-from siglip_jax.inference.loading import AnyModel, as_model, opened
+from siglip_jax.inference.loading import AnyModel, as_model
 from siglip_jax.inference.model import Embeddings, Model
 
 # Varied candidates, short enough for a text tower to read whole.
@@ -88,16 +88,14 @@ def rescore(
 
     A `generator`, a vision-language model, adds its samples to them. The keywords after it are those of `generate`.
     """
-    found = opened(model)
-    if generator is not None and not isinstance(captions, str):
-        answers = generate(generator, [image], prompt, crops=crops, **RESCORING | sampling)
-        captions = [
-            *captions,
-            *(answer.text if answer.finished else _whole_sentences(answer.text) for answer in answers),
-        ]
-    elif generator is None and (prompt is not None or crops is not None or sampling):
+    if generator is None and (prompt is not None or crops is not None or sampling):
         raise UserError("A prompt and the sampling options go with --generator VLM.")
-    captions, model = _candidates(captions, "captions"), as_model(found)
+    captions = _candidates(captions, "captions") if captions or generator is None else []
+    model = as_model(model)
+    if generator is not None:
+        answers = generate(generator, [image], prompt, crops=crops, **RESCORING | sampling)
+        written = (answer.text if answer.finished else _whole_sentences(answer.text) for answer in answers)
+        captions = _candidates([*captions, *written], "captions")
     return _ranked(model, model.encode_images([image]), captions, model.encode_texts(captions))[0]
 
 

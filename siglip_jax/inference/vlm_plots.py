@@ -17,7 +17,7 @@ from siglip_jax.inference.vlm import VisionLanguageModel
 from siglip_jax.models.language.architecture import VlmArchitecture
 from siglip_jax.models.language.masks import Places, visible, visible_latents
 
-_MAX_WORDS, _COLUMNS, _MASK_SIDE = 12, 4, 2048
+_MAX_WORDS, _COLUMNS, _MASK_SIDE, _TOP_INCHES = 12, 4, 2048, 5.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +46,8 @@ def plot_prompt(
     picture, views = plotting.thumbnail(decode(images[0]), 640), prompt.images[0]
     rows = math.ceil(len(words) / _COLUMNS)
     height = 0.5 + 3 * min(picture.shape[0] / picture.shape[1], 1.2)
-    with plotting.figure(out, 13, 4.6 + rows * height) as figure:
-        parts: Any = figure.subfigures(2, 1, height_ratios=[4.6, rows * height]) if rows else [figure]
+    with plotting.figure(out, 13, _TOP_INCHES + rows * height) as figure:
+        parts: Any = figure.subfigures(2, 1, height_ratios=[_TOP_INCHES, rows * height]) if rows else [figure]
         left, middle, right = parts[0].subplots(1, 3)
         _draw_crops(left, picture, views)
         _draw_grid(middle, next(view for view in views if not view.tile), architecture)
@@ -142,7 +142,7 @@ def _draw_distances(
     drawn = range(len(views) - 1) if views[0].tile else range(len(views) > 1, len(views))
     for axes, word, own in zip(panels, words, distances, strict=False):
         _show_under(axes, picture.mean(axis=2), cmap="gray")
-        limits = dict(zip(("vmin", "vmax"), np.percentile(own[drawn], (0, 100)), strict=True))
+        limits = {"vmin": own[drawn].min(), "vmax": own[drawn].max()}
         for number in drawn:
             left, top, right, bottom = views[number].box
             # A class token comes first, and has no place. Nor has a first patch that LLaVA drops.

@@ -17,6 +17,7 @@ from siglip_jax.training.caption import task
 from siglip_jax.training.caption.blueprint import Blueprint
 from siglip_jax.training.step import Hardware
 from tests.samples import flags, read_jsonl
+from tests.training.test_step import assert_close
 
 RESAMPLER = {"caption.projector": "resampler", "caption.resampler.latents": 2, "caption.resampler.depth": 1}
 
@@ -86,7 +87,8 @@ def test_the_resamplers_gradient_is_the_same_in_any_layout(captioning):
     plain, spread = gradients(1), gradients(4, **{"mesh.fsdp": 2, "microbatch_size": 2, "compute.remat": "full"})
     assert plain[1].keys() == {"projector", "gated"}
     assert all(np.any(leaf) for leaf in jax.tree.leaves(plain))
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), plain, spread)
+    assert spread[0] == pytest.approx(plain[0], rel=1e-5)
+    assert_close(trees.by_name(spread[1]), trees.by_name(plain[1]))
 
 
 def test_a_whole_model_can_be_trained_on_and_planned(captioner, captioning):
