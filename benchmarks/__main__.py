@@ -109,27 +109,27 @@ class Benchmarks:
             self._arena.compare(f"{count} {tower}s through SigLIP B/16", entries, count)
 
     def generation(self) -> None:
-        """The time to the first token is that of a one-token answer, and the rest of a longer one is decoding."""
-        names = {"ours": "in_jax.generate", "transformers": "in_torch.generate"}
-        # In float32 both must give the very same tokens. In bfloat16 a near tie can go either way.
-        arena, rows = self._arena._replace(tolerance=0), []
+        rows = []
         for crops in (False, True):
-            first, whole = (
-                arena.run(
-                    {
-                        name: (function, {"model": GENERATOR, "tokens": tokens, "crops": crops})
-                        for name, function in names.items()
-                    },
-                    same_values=not self._on_gpu,
+            work = {"model": GENERATOR, "tokens": 64, "crops": crops}
+            entries = {"ours": ("in_jax.generate", work), "transformers": ("in_torch.generate", work)}
+            # In float32 both must give the very same tokens. In bfloat16 a near tie can go either way.
+            for name, own in self._arena._replace(tolerance=0).run(entries, same_values=not self._on_gpu).items():
+                assert own
+                speed = (len(own.values) - 1) / (own.seconds - own.first_lap)
+                rows.append(
+                    [
+                        name,
+                        17 if crops else 1,
+                        f"{own.first_lap:.2f}",
+                        len(own.values),
+                        f"{speed:.1f}",
+                        f"{own.peak:,.0f}",
+                    ]
                 )
-                for tokens in (1, 64)
-            )
-            for name in names:
-                one, many = first[name], whole[name]
-                assert one and many
-                speed = (len(many.values) - 1) / (many.seconds - one.seconds)
-                rows.append([name, 17 if crops else 1, f"{one.seconds:.2f}", f"{speed:.1f}", f"{many.peak:,.0f}"])
-        print_table(["SmolVLM-256M", "views", "seconds to the first token", "then tokens/s", "MiB (peak)"], rows)
+        print_table(
+            ["SmolVLM-256M", "views", "seconds to the first token", "tokens", "tokens/s after it", "MiB (peak)"], rows
+        )
 
     def loader(self) -> None:
         pictures = [samples.encoded(photo, "JPEG", quality=90) for photo in inputs.photos(32)]

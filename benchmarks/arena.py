@@ -19,6 +19,7 @@ Entry = tuple[str, dict[str, Any]]  # A function under contestants/, and its arg
 
 class Result(NamedTuple):
     seconds: float
+    first_lap: float
     growth: float
     peak: float
     values: list[float]
@@ -47,7 +48,7 @@ class Arena(NamedTuple):
             rounds = [{name: _call(processes[name]) for name in entries if first[name]} for _ in range(self.rounds)]
         return {
             name: Result(
-                *(statistics.median(answers[name][field] for answers in rounds) for field in Result._fields[:3]),
+                *(statistics.median(answers[name][field] for answers in rounds) for field in Result._fields[:-1]),
                 first[name]["values"],
             )
             if all(answers.get(name) for answers in rounds)

@@ -1,9 +1,17 @@
 """What every measurement shares. It imports neither JAX nor PyTorch."""
 
 import re
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+# When the present piece of work passed a point that is timed on its own.
+laps: list[float] = []
+
+
+def lap() -> None:
+    laps.append(time.perf_counter())
 
 
 def resident_mib(field: str = "VmRSS") -> float:

@@ -16,7 +16,7 @@ Visit = Callable[[Any, Any, Bool[Array, "rows columns"], Any, Any], tuple[Any, A
 
 def default_tile_size(platform: str | None = None) -> int:
     """A CPU wants a tile that stays in its cache; an accelerator, one that keeps its matrix units busy."""
-    return 512 if (platform or jax.default_backend()) == "cpu" else 4096
+    return 1024 if (platform or jax.default_backend()) == "cpu" else 4096
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import resource
 import sys
 import time
 
-from benchmarks.measuring import reset_peak, resident_mib
+from benchmarks.measuring import laps, reset_peak, resident_mib
 
 if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
@@ -23,12 +23,14 @@ if __name__ == "__main__":
     contestants = importlib.import_module(f"benchmarks.contestants.{module}")
     work = getattr(contestants, function)(**settings)
     for _ in sys.stdin:
+        laps.clear()
         base, start = reset_peak(), time.perf_counter()
         values = work()
         seconds, peak = time.perf_counter() - start, resident_mib("VmHWM")
         on_device = contestants.device_peak_mib()
         answer = {
             "seconds": seconds,
+            "first_lap": laps[0] - start if laps else seconds,
             "growth": on_device or peak - base,
             "peak": on_device or peak,
             "values": list(map(float, values)),

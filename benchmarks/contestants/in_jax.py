@@ -9,6 +9,7 @@ import numpy as np
 
 import siglip_jax
 from benchmarks.contestants import inputs
+from benchmarks.measuring import lap
 from siglip_jax import sharding
 from siglip_jax.config.loading import resolve
 from siglip_jax.losses import infonce_loss, sigmoid_loss
@@ -93,8 +94,16 @@ def embed(model: str, tower: str, count: int) -> Work:
 
 
 def generate(model: str, tokens: int, crops: bool = False) -> Work:
+    from siglip_jax.inference.vlm import Sampling
+
     loaded, (photo,) = siglip_jax.load(model), inputs.photos(1)
-    return lambda: loaded.generate(photo, inputs.QUESTION, crops=crops, max_new_tokens=tokens)[0].ids
+
+    def work() -> Any:
+        read = jax.block_until_ready(loaded.read(loaded.prepare(photo, inputs.QUESTION, crops=crops)))
+        lap()
+        return loaded.answer(read, Sampling(max_new_tokens=tokens))[0].ids
+
+    return work
 
 
 def loader(shards: str, batch: int, batches: int) -> Work:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.contestants import inputs
+from benchmarks.measuring import lap
 
 Work = Callable[[], Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -183,9 +184,13 @@ def generate(model: str, tokens: int, crops: bool = False) -> Work:
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     photos = inputs.photos(1)
 
+    def note_time(_: Any, scores: Any) -> Any:
+        lap()
+        return scores
+
     def work() -> Any:
         given = processor(text=text, images=photos, do_image_splitting=crops, return_tensors="pt").to(DEVICE, dtype)
-        return loaded.generate(**given, max_new_tokens=tokens, do_sample=False)[
+        return loaded.generate(**given, max_new_tokens=tokens, do_sample=False, logits_processor=[note_time])[
             0, given["input_ids"].shape[1] :
         ].tolist()
 

@@ -10,5 +10,5 @@ def generate(
     model: AnyModel, images: Images, prompt: str | None = None, *, crops: bool | None = None, **sampling: Any
 ) -> list[Answer]:
     """A vision-language model's answer, or one for each sample. The keywords are the fields of `Sampling`."""
-    settings, vlm = Sampling(**sampling), as_vlm(model)
-    return vlm.answer(vlm.prepare(images, prompt, crops=crops), settings)
+    Sampling(**sampling)  # A mistake is refused before the weights are read.
+    return as_vlm(model).generate(images, prompt, crops=crops, **sampling)

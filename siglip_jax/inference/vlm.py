@@ -187,15 +187,19 @@ class VisionLanguageModel:
     ) -> list[Answer]:
         """One answer for each sample. The keywords are the fields of `Sampling`."""
         settings = Sampling(**sampling)
-        return self.answer(self.prepare(images, prompt, crops=crops), settings)
+        return self.answer(self.read(self.prepare(images, prompt, crops=crops)), settings)
 
-    def answer(self, prompt: Prompt, sampling: Sampling) -> list[Answer]:
-        limit = min(sampling.max_new_tokens, self.description.architecture.decoder.context_length - len(prompt.ids))
+    def read(self, prompt: Prompt) -> generation.Prefilled:
+        return generation.prefill(self._unsplit, self.params, *self._inputs([prompt]))
+
+    def answer(self, prompt: generation.Prefilled, sampling: Sampling) -> list[Answer]:
+        length = int(np.asarray(prompt.places.position).max()) + 1
+        limit = min(sampling.max_new_tokens, self.description.architecture.decoder.context_length - length)
         stop_ids = self.chat.format.stop_ids
         rows = generation.continue_from(
             self._unsplit,
             self.params,
-            generation.prefill(self._unsplit, self.params, *self._inputs([prompt])),
+            prompt,
             np.int32(sampling.seed),
             np.int32(limit),
             rows=sampling.samples,
@@ -210,7 +214,7 @@ class VisionLanguageModel:
                 self.chat.decode([t for t in ids if t not in stop_ids]).strip(),
                 ids,
                 ids[-1] in stop_ids,
-                len(prompt.ids),
+                length,
             )
             for ids in answers
         ]

@@ -59,7 +59,7 @@ def test_pickles_and_other_models_are_refused(exported):
         siglip_jax.load(exported)
     for kind, what in (("siglip2", "NaFlex"), ("bert", "'bert'")):
         (exported / "config.json").write_text(json.dumps({"model_type": kind}))
-        with pytest.raises(siglip_jax.UserError, match=f"{what}.*Supported here: SigLIP"):
+        with pytest.raises(siglip_jax.UserError, match=f"{what}.*Supported: SigLIP"):
             siglip_jax.load(exported)
 
 
