@@ -152,12 +152,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def attend(
-    queries: Float[Array, "batch heads queries head"],
-    keys: Float[Array, "batch heads keys head"],
-    values: Float[Array, "batch heads keys head"],
+    queries: Float[Array, "*heads queries head"],
+    keys: Float[Array, "*heads keys head"],
+    values: Float[Array, "*heads keys head"],
     visible: Array | None = None,
-) -> Float[Array, "batch heads queries head"]:
+) -> Float[Array, "*heads queries head"]:
     """The queries come already scaled. One that may see no key reads the mean of all values."""
-    scores = jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
+    scores = jnp.einsum("...qd,...kd->...qk", queries, keys, preferred_element_type=jnp.float32)
     shares = softmax(scores if visible is None else jnp.where(visible, scores, -1e30))
-    return jnp.einsum("bhqk,bhkd->bhqd", shares.astype(values.dtype), values)
+    return jnp.einsum("...qk,...kd->...qd", shares.astype(values.dtype), values)

@@ -73,7 +73,8 @@ def logits(model, images, text="x<image>y<image>z"):
 def test_cached_decoding_equals_a_full_pass_and_ends_with_the_context(name):
     model = random_model(name)
     prompt = model.prepare([A, B], "x<image>y<image>z")
-    (answer,) = model.generate([A, B], "x<image>y<image>z")
+    answer, twin = model.generate([A, B], "x<image>y<image>z", samples=2, temperature=1.0, top_k=1)
+    assert answer == twin
     assert (len(prompt.ids) + len(answer.ids), answer.finished) == (40, False)
     assert len(set(answer.ids)) > 3
     view = np.r_[prompt.view, [1 if name == "flamingo" else -1] * len(answer.ids)]

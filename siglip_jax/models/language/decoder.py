@@ -19,8 +19,15 @@ _QUERIES_AT_ONCE = 2048
 
 
 class Cache(NamedTuple):
-    keys: Float[Array, "batch key_heads capacity head"]
-    values: Float[Array, "batch key_heads capacity head"]
+    """Rows and heads share an axis. With a reshape between its update and its use, XLA copies it for every token."""
+
+    # Transposed, as the product with the queries reads them.
+    keys: Float[Array, "batch*key_heads head capacity"]
+    values: Float[Array, "batch*key_heads capacity head"]
+
+    def extended(self, slots: int) -> "Cache":
+        keep, grow = (0, 0), (0, slots)
+        return Cache(jnp.pad(self.keys, (keep, keep, grow)), jnp.pad(self.values, (keep, grow, keep)))
 
 
 class Context(NamedTuple):
@@ -91,10 +98,12 @@ class SelfAttention(nn.Module):
             own = rotate(own, context.new.position, decoder.local_rotary if self.is_local else decoder.rotary)
             return (own * (decoder.query_scale if name == "query" else 1)).astype(self.dtype)
 
-        known = Cache(project("key", decoder.key_heads), project("value", decoder.key_heads))
+        keys, values = (jax.lax.collapse(project(name, decoder.key_heads), 0, 2) for name in ("key", "value"))
+        known = Cache(keys.mT, values)
         if cache is not None:
-            cache = known = jax.tree.map(
-                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, context.start, axis=2), cache, known
+            cache = known = Cache(
+                jax.lax.dynamic_update_slice_in_dim(cache.keys, known.keys, context.start, axis=2),
+                jax.lax.dynamic_update_slice_in_dim(cache.values, known.values, context.start, axis=1),
             )
         mixed = self._attend(project("query", decoder.heads), known, context)
         return dense("out", join_heads(mixed), decoder.width, self.dtype, use_bias="out" in decoder.biases), cache
@@ -105,9 +114,9 @@ class SelfAttention(nn.Module):
         def read(queries: Array, places: Places) -> Array:
             seen = visible(places, context.known, bidirectional=self.bidirectional, window=window)
             # Heads that share their keys count as more queries, so the keys are not repeated.
-            grouped = einops.rearrange(queries, "b (h g) t d -> b h (g t) d", g=group)
-            mixed = attend(grouped, *known, jnp.tile(seen, (1, group, 1))[:, None])
-            return mixed.reshape(queries.shape)
+            grouped = einops.rearrange(queries, "b (h g) t d -> (b h) (g t) d", g=group)
+            each = einops.repeat(seen, "b t k -> (b h) (g t) k", h=len(grouped) // len(seen), g=group)
+            return attend(grouped, known.keys.mT, known.values, each).reshape(queries.shape)
 
         if queries.shape[2] <= _QUERIES_AT_ONCE:
             return read(queries, context.new)

@@ -68,8 +68,8 @@ def continue_from(
     view = prompt.places.view[:, -1:] if vlm.architecture.gated_layers else jnp.full((1, 1), -1)
     added = Places(prompt.places.position[:, -1:] + 1 + jnp.arange(capacity), view.repeat(capacity, axis=1))
     known = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), prompt.places, added)
-    caches = jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, capacity), (0, 0))), prompt.caches)
-    caches, projected = jax.tree.map(lambda x: x.repeat(rows, axis=0), (caches, prompt.projected))
+    caches = [cache.extended(capacity) for cache in prompt.caches]
+    caches, projected = jax.tree.map(lambda x: jnp.tile(x, (rows,) + (1,) * (x.ndim - 1)), (caches, prompt.projected))
 
     def choose(logits: Array, count: Any) -> Array:
         return jax.vmap(lambda row, key: sampler.choose(row, jax.random.fold_in(key, count)))(logits, keys)

@@ -74,8 +74,8 @@ class Vlm:
 
     def empty_caches(self, rows: int, capacity: int) -> list[Cache]:
         decoder = self.architecture.decoder
-        empty = jnp.zeros((rows, decoder.key_heads, capacity, decoder.head_width), self.compute.dtype)
-        return [Cache(empty, empty)] * decoder.depth
+        empty = jnp.zeros((rows * decoder.key_heads, capacity, decoder.head_width), self.compute.dtype)
+        return [Cache(empty.mT, empty)] * decoder.depth
 
     def decode(
         self, params: Tree, x: Tokens, context: Context, projected: Projected | None, caches: list[Cache] | None = None
