@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import sys
-import unicodedata
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -32,7 +31,8 @@ def run(args: Namespace) -> Output | None:
 
 def _printable(text: str, keep: str = "") -> str:
     """Names, captions and answers come from files and models, and must not steer the terminal."""
-    return "".join(" " if unicodedata.category(c) == "Cc" and c not in keep else c for c in text)
+    joiners = "\u200c\u200d"  # Part of the spelling in Persian, and of some emoji.
+    return "".join(c if c.isprintable() or c in joiners + keep else " " for c in text)
 
 
 def table(rows: Iterable[Sequence[Any]], indent: str = "") -> str:

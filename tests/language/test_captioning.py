@@ -3,6 +3,8 @@ import shutil
 
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from scipy.special import log_softmax
@@ -68,6 +70,22 @@ def test_kept_tokens_train_as_pixels_do(captioner, captioning, tmp_path, monkeyp
         [row["loss"] for row in read_jsonl(run / "metrics.jsonl")[:20]] for run in (tmp_path, captioner)
     )
     np.testing.assert_allclose(from_pixels, from_tokens, rtol=1e-4)
+
+
+def test_the_tower_runs_once_on_a_picture_that_many_rows_repeat(captioning, pairs, tmp_path, monkeypatch):
+    photos, counts = sorted(pairs.glob("images/*-left-0.png"))[:4], []
+    rows = {"image": [photo.read_bytes() for photo in photos] * 4, "caption": [f"shape {n}" for n in range(16)]}
+    pq.write_table(pa.table(rows), tmp_path / "pairs.parquet")
+    features = siglip_jax.VisionLanguageModel.features
+
+    def counted(model, items, to_pixels):
+        counts.append(len(items))
+        return features(model, items, to_pixels)
+
+    monkeypatch.setattr(siglip_jax.VisionLanguageModel, "features", counted)
+    data = {"data.train": str(tmp_path / "pairs.parquet"), "data.eval": None, "data.holdout": 0}
+    siglip_jax.train("caption", tmp_path / "run", captioning | data | {"total_examples": 48})
+    assert counts == [4]
 
 
 def test_the_resamplers_gradient_is_the_same_in_any_layout(captioning):

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -98,11 +98,15 @@ class CaptionTask:
             return np.asarray(self._description.preprocessing.fit(picture))
 
         records = list(part.source)
-        usable = [number for number, problem in enumerate(find_problems(records)) if not problem]
-        with progress("Image tower", len(usable), visible=cluster.is_leader()) as show:
-            features = model.features([records[number] for number in usable], pixels)
-            for done, (number, tokens) in enumerate(zip(usable, features, strict=True), 1):
-                records[number] = dataclasses.replace(records[number], image=tokens)
+        rows_of_image: dict[Hashable, list[int]] = {}
+        for row, problem in enumerate(find_problems(records)):
+            if not problem:
+                rows_of_image.setdefault(part.source.identity(records[row]) or row, []).append(row)
+        with progress("Image tower", len(rows_of_image), visible=cluster.is_leader()) as show:
+            features = model.features([records[rows[0]] for rows in rows_of_image.values()], pixels)
+            for done, (rows, tokens) in enumerate(zip(rows_of_image.values(), features, strict=True), 1):
+                for row in rows:
+                    records[row] = dataclasses.replace(records[row], image=tokens)
                 between_batches()
                 show(done)
         return Part(Selection(part.source, records))
