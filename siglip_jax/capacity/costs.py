@@ -7,6 +7,8 @@ from siglip_jax.models.architecture import ImageTower, TextTower
 from siglip_jax.models.compute import Remat
 
 _OPTIMIZER_BYTES = {"adamw": 8, "lion": 4, "adafactor": 2}
+# What an H100 computes while its network card sends a byte. A TPU's links, and a device's own memory, cost less.
+FLOPS_PER_BYTE_SENT = 8000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,6 +118,24 @@ class Execution:
     tile_size: int
 
 
+class Passes(NamedTuple):
+    """How a step goes through each device's rows."""
+
+    microbatches: int
+    # The stack, if any, that meets the loss microbatch by microbatch, and so is not run again for its gradient.
+    run_once: int | None = None
+
+
+def passes(workload: Workload, execution: Execution) -> Passes:
+    """A loss of one sweep is a sum over either side's rows. Taking it so sends the ring round for each microbatch."""
+    microbatches = workload.batch_size // execution.devices // execution.microbatch_size
+    if microbatches == 1 or workload.loss_sweeps != 1:
+        return Passes(microbatches)
+    saved = [stack.is_trained * stack.forward_flops * execution.microbatch_size for stack in workload.stacks]
+    pays = max(saved) > FLOPS_PER_BYTE_SENT * 8 * workload.batch_size * workload.embed_dim
+    return Passes(microbatches, saved.index(max(saved)) if pays else None)
+
+
 class Memory(NamedTuple):
     """Bytes on one device. Gradients count with the optimiser, and input batches with the activations."""
 
@@ -156,11 +176,12 @@ def memory(workload: Workload, execution: Execution) -> Memory:
 
 def repeated_flops(workload: Workload, execution: Execution) -> float:
     """FLOPs for one example that are spent again to save memory."""
-    second_pass = execution.microbatch_size < workload.batch_size // execution.devices and workload.embed_dim > 0
+    microbatches, run_once = passes(workload, execution)
+    second_pass = microbatches > 1 and workload.embed_dim > 0
     towers = sum(
-        stack.is_trained * second_pass * stack.forward_flops
+        (stack.is_trained and second_pass and number != run_once) * stack.forward_flops
         + (execution.remat == "full") * stack.trained_depth * stack.layer_flops
-        for stack in workload.stacks
+        for number, stack in enumerate(workload.stacks)
     )
     return towers + 2 * workload.batch_size * workload.embed_dim * max(workload.loss_sweeps - 1, 0)
 
@@ -168,14 +189,14 @@ def repeated_flops(workload: Workload, execution: Execution) -> float:
 def bytes_sent(workload: Workload, execution: Execution) -> dict[str, int]:
     """What one device sends in a step, with ring collectives, and if the compiler merges none of them."""
     devices, fsdp = execution.devices, execution.fsdp
-    passes = workload.batch_size // devices // execution.microbatch_size
+    microbatches, run_once = passes(workload, execution)
     data = devices // fsdp
     # Each sweep passes on every text block; the last also passes on their gradients.
     ring = 4 * workload.batch_size * workload.embed_dim * (workload.loss_sweeps + 1) if devices > 1 else 0
-    reads = passes * (workload.parameters + workload.trained_parameters * (1 + (passes > 1)))
-    gradients = 4 * passes * workload.trained_parameters * ((fsdp - 1) / fsdp + 2 * (data - 1) / devices)
+    reads = microbatches * (workload.parameters + workload.trained_parameters * (1 + (microbatches > 1)))
+    gradients = 4 * microbatches * workload.trained_parameters * ((fsdp - 1) / fsdp + 2 * (data - 1) / devices)
     return {
-        "loss_ring": ring,
+        "loss_ring": ring if run_once is None else microbatches * ring,
         "weights": int(execution.dtype_bytes * reads * (fsdp - 1) / fsdp),
         "gradients": int(gradients),
     }

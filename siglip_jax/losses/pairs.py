@@ -49,16 +49,20 @@ def batch_loss(
     mesh: Mesh | None,
     precision: str,
     tile_size: int | None,
+    numbers: Array | None = None,
 ) -> Float[Array, ""]:
-    """Runs `mean_loss(method, images, texts, keys, *scalars)` on each device's rows, and averages."""
-    shape = np.shape(images)
+    """Runs `mean_loss(method, images, texts, keys, *scalars)` on each device's rows, and averages.
+
+    With `numbers`, the images are those rows alone, a run of each device's. `mean_loss` is told the `first` of them.
+    """
+    shape = np.shape(images if numbers is None else texts)
     if len(shape) != 2 or shape != np.shape(texts) or not shape[0]:
         raise ValueError(f"Both embeddings must have one shape (B, d) with B > 0, not {shape} and {np.shape(texts)}.")
     if mesh is not None and shape[0] % mesh.size:
         raise ValueError(f"A batch of {shape[0]} rows cannot be split evenly over the mesh's {mesh.size} devices.")
     words = tuple(_key_words(key, shape[0]) for key in keys if key is not None)
     ring = Ring(tile_size or default_tile_size(), () if mesh is None else tuple(mesh.axis_names))
-    return _batch_loss(mean_loss, Method(ring, precision), mesh, images, texts, words, scalars)
+    return _batch_loss(mean_loss, Method(ring, precision), mesh, (images, texts, words, numbers), scalars)
 
 
 def _key_words(key: Any, rows: int) -> Any:
@@ -72,25 +76,17 @@ def _key_words(key: Any, rows: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _batch_loss(
-    mean_loss: Callable[..., Array],
-    method: Method,
-    mesh: Mesh | None,
-    images: Array,
-    texts: Array,
-    keys: Keys,
-    scalars: Any,
-) -> Array:
-    dtype = jnp.promote_types(images.dtype, jnp.float32)
+def _batch_loss(mean_loss: Callable[..., Array], method: Method, mesh: Mesh | None, rows: Any, scalars: Any) -> Array:
+    dtype = jnp.promote_types(rows[0].dtype, jnp.float32)
 
     def on_one_device(rows: Any, scalars: Any) -> Array:
-        images, texts, keys = rows
+        images, texts, keys, numbers = rows
         # A row's own number is one more key: it takes the diagonal out of the negatives.
-        keys = (method.ring.row_numbers(len(images))[:, None], *keys)
+        keys = (method.ring.row_numbers(len(texts))[:, None], *keys)
         scalars = [jnp.asarray(scalar, dtype).reshape(()) for scalar in scalars]
-        return mean_loss(method, images.astype(dtype), texts.astype(dtype), keys, *scalars)
+        place = {} if numbers is None else {"first": numbers[0] % len(texts)}
+        return mean_loss(method, images.astype(dtype), texts.astype(dtype), keys, *scalars, **place)
 
-    rows = images, texts, keys
     if mesh is None:
         return on_one_device(rows, scalars)
     if AxisType.Explicit in mesh.axis_types:

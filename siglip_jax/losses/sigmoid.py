@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Integer
 
 from siglip_jax.losses.pairs import Keys, Method, are_negatives, batch_loss
 
@@ -41,9 +41,29 @@ def sigmoid_loss(
     )
 
 
-def _mean_loss(method: Method, images: Array, texts: Array, keys: Keys, scale: Array, bias: Array) -> Array:
-    positives = jax.nn.softplus(-(scale * jnp.sum(images * texts, axis=1) + bias))
-    return positives.mean() + _sum_over_negatives(method, images, texts, keys, scale, bias) / len(images)
+def sigmoid_loss_of_rows(
+    some: Float[Array, "rows dim"],
+    numbers: Integer[Array, " rows"],
+    others: Float[Array, "batch dim"],
+    scale: ArrayLike,
+    bias: ArrayLike,
+    mesh: Mesh | None,
+    *,
+    image_keys: ArrayLike | None = None,
+    text_keys: ArrayLike | None = None,
+    **options: Any,
+) -> Float[Array, ""]:
+    """The terms of `sigmoid_loss` that pair one microbatch of either side with the whole of the other side."""
+    keys = image_keys, text_keys
+    return batch_loss(_mean_loss, some, others, (scale, bias), keys, mesh=mesh, numbers=numbers, **options)
+
+
+def _mean_loss(
+    method: Method, images: Array, texts: Array, keys: Keys, scale: Array, bias: Array, first: ArrayLike = 0
+) -> Array:
+    partners, own_keys = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, len(images)), (texts, keys))
+    positives = jax.nn.softplus(-(scale * jnp.sum(images * partners, axis=1) + bias))
+    return (positives.sum() + _sum_over_negatives(method, images, texts, (own_keys, keys), scale, bias)) / len(texts)
 
 
 def _negative_terms(method: Method, rows: Any, columns: Any, fresh: Array, scale: Array, bias: Array) -> Any:
@@ -58,14 +78,18 @@ def _negative_terms(method: Method, rows: Any, columns: Any, fresh: Array, scale
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _sum_over_negatives(method: Method, images: Array, texts: Array, keys: Keys, scale: Array, bias: Array) -> Array:
+def _sum_over_negatives(
+    method: Method, images: Array, texts: Array, keys: tuple[Keys, Keys], scale: Array, bias: Array
+) -> Array:
     def visit(rows: Any, columns: Any, fresh: Array, loss: Array, _: None) -> Any:
         return loss + _negative_terms(method, rows, columns, fresh, scale, bias)[0].sum(axis=1), None
 
-    return method.ring.sweep(visit, (images, keys), (texts, keys), jnp.zeros_like(images[:, 0]), None)[0].sum()
+    return method.ring.sweep(visit, (images, keys[0]), (texts, keys[1]), jnp.zeros_like(images[:, 0]), None)[0].sum()
 
 
-def _sum_with_gradients(method: Method, images: Array, texts: Array, keys: Keys, scale: Array, bias: Array) -> Any:
+def _sum_with_gradients(
+    method: Method, images: Array, texts: Array, keys: tuple[Keys, Keys], scale: Array, bias: Array
+) -> Any:
     # The loss is a plain sum over pairs, so the sweep that finds it also finds its gradients: three products a tile.
     def visit(rows: Any, columns: Any, fresh: Array, row_totals: Any, text_pull: Array) -> Any:
         loss, slope, image_pull = row_totals
@@ -75,7 +99,7 @@ def _sum_with_gradients(method: Method, images: Array, texts: Array, keys: Keys,
 
     per_row = jnp.zeros_like(images[:, 0])
     (loss, slope, image_pull), text_pull = method.ring.sweep(
-        visit, (images, keys), (texts, keys), (per_row, per_row, jnp.zeros_like(images)), jnp.zeros_like(texts)
+        visit, (images, keys[0]), (texts, keys[1]), (per_row, per_row, jnp.zeros_like(images)), jnp.zeros_like(texts)
     )
     return loss.sum(), (image_pull, text_pull, scale, jnp.sum(image_pull * images), slope.sum())
 

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from siglip_jax import sharding
-from siglip_jax.capacity.costs import Stack
+from siglip_jax.capacity.costs import Passes, Stack
 from siglip_jax.config.schema import LossConfig
 from siglip_jax.losses import infonce_loss, sigmoid_loss
+from siglip_jax.losses.sigmoid import sigmoid_loss_of_rows
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.dual_encoder import DualEncoder
 from siglip_jax.models.towers import unit_length
 from siglip_jax.storage.stored_model import Description
 from siglip_jax.tiling import default_tile_size
 from siglip_jax.training.freezing import backward_depth
-from siglip_jax.training.microbatches import in_microbatches
-from siglip_jax.trees import Tree
+from siglip_jax.training.microbatches import in_microbatches, sum_over_microbatches
+from siglip_jax.trees import Tree, merge
 
 Batch = dict[str, Any]
 
@@ -38,7 +39,7 @@ class Objective(Protocol):
     def costs(self, trained: Tree) -> dict[str, Any]:
         """The fields of a `Workload` that depend on the model."""
 
-    def loss(self, params: Tree, batch: Batch, compute: Compute, microbatches: int) -> Float[Array, ""]: ...
+    def loss(self, trained: Tree, frozen: Tree, batch: Batch, compute: Compute, passes: Passes) -> Float[Array, ""]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,28 +89,47 @@ class Contrastive:
             "loss_sweeps": 1 + (self.settings.name == "infonce"),
         }
 
-    def loss(self, params: Tree, batch: Batch, compute: Compute, microbatches: int) -> Float[Array, ""]:
-        encoder, mesh = DualEncoder(self.description.architecture, compute), compute.mesh
+    def loss(self, trained: Tree, frozen: Tree, batch: Batch, compute: Compute, passes: Passes) -> Float[Array, ""]:
+        encoder, mesh, params = (
+            DualEncoder(self.description.architecture, compute),
+            compute.mesh,
+            merge(trained, frozen),
+        )
+        options = self._loss_options(batch, compute)
 
-        def encode(tower: str, inputs: Array) -> Array:
+        def encode(params: Tree, tower: str, inputs: Array) -> Array:
             if tower == "image" and self.description.preprocessing:
                 inputs = self.description.preprocessing.normalise(inputs)
             return encoder.encode(tower, params[tower], inputs)
 
-        images, others = (
-            in_microbatches(functools.partial(encode, tower), batch[side], microbatches, mesh)
-            if tower
-            else unit_length(batch[side])
-            for side, tower in self._sides.items()
-        )
-        options: dict[str, Any] = (
-            {key: batch.get(key) for key in ("image_keys", "text_keys")} if self.settings.mask_duplicates else {}
-        )
-        options["precision"] = self.settings.precision
-        options["tile_size"] = self.settings.tile_size or default_tile_size(
-            sharding.platform_of(mesh) if mesh else None
-        )
-        scale = jnp.exp(params["log_scale"])
-        if self.settings.name == "sigmoid":
-            return sigmoid_loss(images, others, scale, params.get("bias", 0.0), mesh, **options)
-        return infonce_loss(images, others, scale, mesh, **options)
+        def embed_all(side: str) -> Array:
+            if not (tower := self._sides[side]):
+                return unit_length(batch[side])
+            return in_microbatches(functools.partial(encode, params, tower), batch[side], passes.microbatches, mesh)
+
+        def scalars(params: Tree) -> tuple[Any, Any]:
+            return jnp.exp(params["log_scale"]), params.get("bias", 0.0)
+
+        if passes.run_once is None:
+            (images, others), (scale, bias) = map(embed_all, self._sides), scalars(params)
+            if self.settings.name == "sigmoid":
+                return sigmoid_loss(images, others, scale, bias, mesh, **options)
+            return infonce_loss(images, others, scale, mesh, **options)
+
+        side, tower = [(side, tower) for side, tower in self._sides.items() if tower][passes.run_once]
+        (others,) = map(embed_all, self._sides.keys() - {side})
+
+        def share(varied: tuple[Tree, Array], rows: tuple[Array, Array]) -> Array:
+            params, (inputs, numbers) = merge(varied[0], frozen), rows
+            embeddings = encode(params, tower, inputs)
+            return sigmoid_loss_of_rows(embeddings, numbers, varied[1], *scalars(params), mesh, **options)
+
+        own = {part: trained[part] for part in (tower, "log_scale", "bias") if part in trained}
+        rows = batch[side], jnp.arange(len(others))
+        return sum_over_microbatches(share, (own, others), rows, passes.microbatches, mesh)
+
+    def _loss_options(self, batch: Batch, compute: Compute) -> dict[str, Any]:
+        keys = {key: batch.get(key) for key in ("image_keys", "text_keys")} if self.settings.mask_duplicates else {}
+        platform = sharding.platform_of(compute.mesh) if compute.mesh else None
+        tile_size = self.settings.tile_size or default_tile_size(platform)
+        return keys | {"precision": self.settings.precision, "tile_size": tile_size}

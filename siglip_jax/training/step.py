@@ -13,7 +13,7 @@ import optax
 from jax.sharding import Mesh
 
 from siglip_jax import sharding, trees
-from siglip_jax.capacity.costs import Execution, Workload
+from siglip_jax.capacity.costs import Execution, Workload, passes
 from siglip_jax.capacity.layout import choose_layout, without_remat
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
@@ -68,6 +68,7 @@ class Trainer:
             optimizer=config.optimizer.name,
         )
         self.execution = self._choose_execution(hardware)
+        self.passes = passes(self.workload, self.execution)
         self.mesh = hardware.make_mesh(fsdp=self.execution.fsdp)
         self.compute = dataclasses.replace(self._compute_on(self.mesh), remat=self.execution.remat)
         state = State(trained, jax.eval_shape(self.optimizer.init, trained))
@@ -102,10 +103,6 @@ class Trainer:
         if config.compute.remat == "auto" and sharding.platform_of(mesh) != "tpu":
             return without_remat(config, self.workload, execution, hardware.device_memory) or execution
         return execution
-
-    @property
-    def microbatches(self) -> int:
-        return self.config.batch_size // self.mesh.size // self.execution.microbatch_size
 
     def abstract_arguments(self) -> tuple[Any, ...]:
         """What `step` takes, as shapes with shardings."""
@@ -146,10 +143,7 @@ class Trainer:
         )
 
     def loss_and_gradients(self, trained: Tree, frozen: Tree, batch: Batch) -> tuple[jax.Array, Tree]:
-        def loss(trained: Tree) -> jax.Array:
-            return self.objective.loss(trees.merge(trained, frozen), batch, self.compute, self.microbatches)
-
-        return jax.value_and_grad(loss)(trained)
+        return jax.value_and_grad(self.objective.loss)(trained, frozen, batch, self.compute, self.passes)
 
     def _step(
         self, state: State, frozen: Tree, batch: Batch, host_reports: jax.Array, rate: jax.Array

@@ -6,7 +6,9 @@ import numpy as np
 import optax
 import pytest
 
+import siglip_jax
 from siglip_jax import sharding, trees
+from siglip_jax.capacity import costs
 from siglip_jax.config.loading import resolve
 from siglip_jax.config.schema import OptimizerConfig
 from siglip_jax.experiments.planning import trainer_without_data
@@ -70,6 +72,34 @@ def test_every_raw_gradient_is_the_same_in_any_layout(plain, name, devices, chan
     assert loss == pytest.approx(plain[name][0], rel=1e-5)
     assert found.keys() == plain[name][1].keys() >= {"log_scale"}
     assert_close(found, plain[name][1])
+
+
+@pytest.mark.parametrize(
+    ("devices", "changes", "stack"),
+    [
+        (4, {"microbatch_size": 2, "mesh.fsdp": 2, "freeze.patterns": "text/.*", "loss.tile_size": 4}, 0),
+        (3, {"microbatch_size": 4, "compute.remat": "dots"}, 1),
+        (1, {"microbatch_size": 8, "freeze.patterns": "image/.*|log_scale"}, 1),
+    ],
+)
+def test_a_tower_that_is_run_once_gets_the_same_gradient(plain, monkeypatch, devices, changes, stack):
+    monkeypatch.setattr(costs, "FLOPS_PER_BYTE_SENT", 0)
+    trainer = make_trainer(devices, **changes)
+    loss, found = gradients(trainer)
+    assert trainer.passes.run_once == stack
+    assert loss == pytest.approx(plain["sigmoid"][0], rel=1e-5)
+    assert_close(found, plain["sigmoid"][1])
+
+
+def test_a_tower_is_run_once_only_where_the_loss_allows_it_and_the_ring_is_cheap():
+    def repeated_share(**changes):
+        plan = siglip_jax.plan("siglip_b16", "v5e-8", {"microbatch_size": 64} | changes)
+        return plan["repeated_flops_per_pair"] / plan["forward_flops_per_pair"]
+
+    # The text tower has 64 of the 260 tokens.
+    assert repeated_share() == pytest.approx(64 / 260, abs=0.02)
+    assert repeated_share(batch_size=2**18) == 1
+    assert repeated_share(**{"loss.name": "infonce"}) > 1
 
 
 def test_the_step_masks_duplicates_and_learns_the_temperature(plain):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from siglip_jax.capacity.costs import Passes
 from siglip_jax.capacity.language import caption_stacks
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.language.captions import Prefix, caption_losses
@@ -14,7 +15,7 @@ from siglip_jax.models.language.vlm import Vlm
 from siglip_jax.storage.stored_model import VlmDescription
 from siglip_jax.training.microbatches import sum_over_microbatches
 from siglip_jax.training.objective import Batch
-from siglip_jax.trees import Tree
+from siglip_jax.trees import Tree, merge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +46,16 @@ class Captioning:
         tower, *rest = caption_stacks(self.description.architecture, len(self.prefix.ids), self.length)
         return {"stacks": tuple(rest) if self.precomputed else (tower, *rest)}
 
-    def loss(self, params: Tree, batch: Batch, compute: Compute, microbatches: int) -> Float[Array, ""]:
-        vlm, frozen = Vlm(self.description.architecture, compute), {part: params[part] for part in self.always_frozen()}
+    def loss(self, trained: Tree, frozen: Tree, batch: Batch, compute: Compute, passes: Passes) -> Float[Array, ""]:
+        vlm = Vlm(self.description.architecture, compute)
 
         def total(trained: Tree, rows: tuple[Array, Array]) -> Array:
             features, captions = rows
             if not self.precomputed:
                 features = vlm.features(frozen, self.description.preprocessing.normalise(features))
-            return caption_losses(vlm, frozen | trained, self.prefix, features, captions).sum()
+            return caption_losses(vlm, merge(trained, frozen), self.prefix, features, captions).sum()
 
-        trained = {part: own for part, own in params.items() if part not in frozen}
-        summed = sum_over_microbatches(total, trained, (batch["image"], batch["text"]), microbatches, compute.mesh)
+        rows = batch["image"], batch["text"]
+        summed = sum_over_microbatches(total, trained, rows, passes.microbatches, compute.mesh)
         # Over the whole batch: a mean of the microbatches' means would depend on how the batch is cut.
         return summed / jnp.sum(batch["text"] >= 0)
