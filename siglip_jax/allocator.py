@@ -5,7 +5,7 @@ import importlib.util
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
 def reuse_freed_memory() -> None:
@@ -16,5 +16,9 @@ def reuse_freed_memory() -> None:
     has_accelerator = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
     if platform.libc_ver()[0] != "glibc" or (has_accelerator and os.environ.get("JAX_PLATFORMS") != "cpu"):
         return
-    for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_ARENA_MAX, 1)):
-        ctypes.CDLL(None).mallopt(setting, value)
+    # An aligned block can miss the hole that the last one left, and the heap then holds both. So large ones go back.
+    largest = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 12, 2**31 - 1)
+    mallopt = ctypes.CDLL(None).mallopt
+    if mallopt(_MMAP_THRESHOLD, largest):  # An older glibc refuses one so high.
+        mallopt(_TRIM_THRESHOLD, -1)
+        mallopt(_ARENA_MAX, 1)
