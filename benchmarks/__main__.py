@@ -146,22 +146,24 @@ class Benchmarks:
 
     def start(self) -> None:
         """From the command to its first step, with an empty compilation cache and then with a filled one."""
-        seconds, environment = [], os.environ | {"JAX_COMPILATION_CACHE_DIR": str(self._folder / "xla")}
-        _siglip(
-            "data", "check", "tfds:twemoji:test", "--limit=1", f"--out={self._folder}/check.png"
-        )  # Builds the data.
-        for attempt in ("cold", "warm"):
-            metrics, began = self._folder / attempt / "metrics.jsonl", time.perf_counter()
+        # This builds the data.
+        _siglip("data", "check", "tfds:twemoji:test", "--limit=1", f"--out={self._folder}/check.png")
+
+        def seconds(round_: int, attempt: str) -> float:
+            metrics, began = self._folder / f"{attempt}-{round_}" / "metrics.jsonl", time.perf_counter()
             command = [sys.executable, "-m", "siglip_jax", "train", "emoji", f"--workdir={metrics.parent}"]
+            environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(self._folder / f"xla-{round_}")}
             with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
-                while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+                while not (metrics.exists() and metrics.stat().st_size):
+                    if process.poll() is not None:
+                        raise subprocess.CalledProcessError(process.returncode, command)
                     time.sleep(0.02)
-                seconds.append(time.perf_counter() - began)
                 process.terminate()
-        print_table(
-            ["start of the emoji run", "seconds"],
-            [["cold", f"{seconds[0]:.1f}"], ["from the cache", f"{seconds[1]:.1f}"]],
-        )
+                return time.perf_counter() - began
+
+        rounds = [[seconds(round_, attempt) for attempt in ("cold", "warm")] for round_ in range(self._arena.rounds)]
+        cold, warm = np.median(rounds, axis=0)
+        print_table(["start of the emoji run", "seconds"], [["cold", f"{cold:.1f}"], ["from the cache", f"{warm:.1f}"]])
 
     def growth(self) -> None:
         config, sizes = (self._config, (32_768,)) if self._on_gpu else ("emoji", (1024, 8192, 65_536))
