@@ -48,9 +48,7 @@ class Suite:
 
     @property
     def metrics(self) -> list[str]:
-        return [
-            f"{name}/{metric}".lstrip("/") for name, source in self.sets.items() for metric in self._metrics_of(source)
-        ]
+        return [_score_key(name, metric) for name, source in self.sets.items() for metric in self._metrics_of(source)]
 
     @property
     def headline_metrics(self) -> list[str]:
@@ -82,7 +80,7 @@ class Suite:
                 own = retrieval_scores(model, source)
             else:
                 own = zeroshot_scores(model, source, self.templates)
-            scores |= {f"{name}/{key}".lstrip("/"): value for key, value in own.items()}
+            scores |= {_score_key(name, key): value for key, value in own.items()}
         return scores
 
 
@@ -91,7 +89,7 @@ class CaptionSuite:
 
     def __init__(self, sets: dict[str, Source], length: int) -> None:
         self.sets, self.scorers = sets, {name: CaptionScorer(source, length) for name, source in sets.items()}
-        self.metrics = [f"{name}/{metric}".lstrip("/") for name in sets for metric in CAPTION_METRICS]
+        self.metrics = [_score_key(name, metric) for name in sets for metric in CAPTION_METRICS]
 
     def check(self) -> None:
         for source in self.sets.values():
@@ -99,7 +97,7 @@ class CaptionSuite:
 
     def __call__(self, model: VisionLanguageModel, between_batches: Callable[[], None] = lambda: None) -> Scores:
         return {
-            f"{name}/{key}".lstrip("/"): value
+            _score_key(name, key): value
             for name, scorer in self.scorers.items()
             for key, value in scorer(model, between_batches).items()
         }
@@ -115,6 +113,11 @@ def evaluation_sets(
         held_out = _without_broken(data.held_out)
         return sets | {"holdout": held_out} if "" in sets else {"": held_out} | sets
     return sets
+
+
+def _score_key(set_name: str, metric: str) -> str:
+    """The main set has no name, so its metrics have no prefix."""
+    return f"{set_name}/{metric}".lstrip("/")
 
 
 def _checked_records(source: Source, role: str | None) -> list[Record]:

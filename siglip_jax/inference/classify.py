@@ -14,7 +14,7 @@ from siglip_jax.data.labels import checked_templates, fill_templates
 from siglip_jax.errors import UserError
 from siglip_jax.inference.generate import generate
 from siglip_jax.inference.loading import AnyModel, as_model
-from siglip_jax.inference.model import Embeddings, Model
+from siglip_jax.inference.model import Embeddings, Model, unit_vectors
 
 # Varied candidates, short enough for a text tower to read whole.
 RESCORING: dict[str, Any] = {"samples": 8, "temperature": 0.8, "max_new_tokens": 40}
@@ -36,7 +36,7 @@ def encode_classes(model: Model, names: Sequence[str], templates: Sequence[str])
     """The mean of each class's unit-length prompts, made unit length again."""
     prompts = [prompt for name in names for prompt in fill_templates(name, templates)]
     means = model.encode_texts(prompts).reshape(len(names), len(templates), -1).mean(axis=1)
-    return means / np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-8)
+    return unit_vectors(means)
 
 
 def _ranked(model: Model, images: Embeddings, texts: Sequence[str], embeddings: Embeddings) -> list[list[Match]]:

@@ -34,7 +34,7 @@ def load(
     """
     if dtype not in ("auto", "float32", "bfloat16"):
         raise UserError(f"dtype is auto, float32 or bfloat16, not {dtype!r}.")
-    stored = model if isinstance(model, StoredModel | StoredVlm) else open_any(model)
+    stored = open_any(model)
     mesh = mesh or sharding.make_mesh()
     compute = Compute.on(mesh, dtype=dtype)
     if isinstance(stored, StoredVlm):
@@ -63,7 +63,7 @@ def as_model(model: AnyModel, *towers: str) -> Model:
 
 def opened(model: AnyModel) -> Model | VisionLanguageModel | StoredModel | StoredVlm:
     """Enough to tell which kind of model it is, without reading weights."""
-    return model if isinstance(model, Model | VisionLanguageModel | StoredModel | StoredVlm) else open_any(model)
+    return model if isinstance(model, Model | VisionLanguageModel) else open_any(model)
 
 
 def as_vlm(model: AnyModel) -> VisionLanguageModel:

@@ -112,8 +112,7 @@ class Model:
         check_embeddings_fit(
             source, self.description.architecture.embed_dim, self.stored.image_fingerprint if self.stored else None
         )
-        vectors = np.stack([np.asarray(record.content()) for record in records])
-        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-8)
+        return unit_vectors(np.stack([np.asarray(record.content()) for record in records]))
 
     def _rows_per_device(self, tower: str) -> int:
         shape = self.description.architecture.towers[tower]
@@ -139,6 +138,10 @@ class Model:
             self.between_batches()
             outputs.append(batch)
         return np.concatenate(outputs) if outputs else np.zeros((0, architecture.embed_dim), np.float32)
+
+
+def unit_vectors(vectors: Float[np.ndarray, "*batch dim"]) -> Float[np.ndarray, "*batch dim"]:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-8)
 
 
 def check_embeddings_fit(source: Source, embed_dim: int, image_fingerprint: str | None) -> None:

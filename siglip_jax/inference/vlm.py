@@ -17,6 +17,7 @@ from siglip_jax.data.chat import Chat, Prompt
 from siglip_jax.data.images import ImageLike, Preprocessing, as_image_list, decode
 from siglip_jax.data.views import View, cut_views
 from siglip_jax.errors import UserError
+from siglip_jax.inference.model import unit_vectors
 from siglip_jax.inference.passes import in_passes
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.language import generation
@@ -177,10 +178,7 @@ class VisionLanguageModel:
         # As in the middle of a sentence.
         ids = (jnp.array(self.chat.encode_text(f" {word}")) for word in words)
         vectors = np.stack([np.asarray(self._unsplit.embed(self.params, own)).mean(axis=0) for own in ids])
-        vectors, tokens = (
-            x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12) for x in (vectors, self.projected(prompt))
-        )
-        return 1 - np.einsum("wd,vtd->wvt", vectors, tokens)
+        return 1 - np.einsum("wd,vtd->wvt", unit_vectors(vectors), unit_vectors(self.projected(prompt)))
 
     def generate(
         self, images: Images, prompt: str | None = None, *, crops: bool | None = None, **sampling: Any

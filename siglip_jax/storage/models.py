@@ -9,8 +9,10 @@ from siglip_jax.storage.run_folder import RunModel, RunVlm, find_run
 from siglip_jax.storage.stored_model import StoredModel, StoredVlm
 
 
-def open_any(model: files.PathLike) -> StoredModel | StoredVlm:
-    """A run's folder (`RUN`, `RUN@STEP` or `RUN@best`), or a Hugging Face id or folder."""
+def open_any(model: files.PathLike | StoredModel | StoredVlm) -> StoredModel | StoredVlm:
+    """A run's folder (`RUN`, `RUN@STEP` or `RUN@best`), or a Hugging Face id or folder; or one already open."""
+    if isinstance(model, StoredModel | StoredVlm):
+        return model
     if found := find_run(model):
         return RunVlm(*found) if found[0].holds_vlm else RunModel(*found)
     repository = Repository(model)
@@ -22,7 +24,7 @@ def not_a_dual_encoder(name: str) -> UserError:
     return UserError(f"{name} is a vision-language model. Here a dual encoder is needed: a SigLIP or CLIP model.")
 
 
-def open_model(model: files.PathLike) -> StoredModel:
+def open_model(model: files.PathLike | StoredModel) -> StoredModel:
     stored = open_any(model)
     if isinstance(stored, StoredVlm):
         raise not_a_dual_encoder(stored.reference)

@@ -61,7 +61,7 @@ def read_architecture(repository: Repository) -> Architecture:
         what = {"siglip2": "a NaFlex (variable-resolution) SigLIP 2 model"}.get(str(kind), f"a model of type {kind!r}")
         raise UserError(
             f"{repository.name} is {what}. Supported: "
-            f"SigLIP, fixed-resolution SigLIP 2 and CLIP; and, to generate, Gemma 3, LLaVA and SmolVLM."
+            "SigLIP, fixed-resolution SigLIP 2 and CLIP; and, to generate, Gemma 3, LLaVA and SmolVLM."
         )
     image_config, text_config = (
         (config.get(f"{name}_config") or {}) | (config.get(f"{name}_config_dict") or {}) for name in ("vision", "text")

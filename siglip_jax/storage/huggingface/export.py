@@ -29,7 +29,7 @@ def export(model: files.PathLike | StoredModel, out: files.PathLike) -> Path:
         raise UserError("Export to a local folder, and copy that to the bucket.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Export to a new folder.")
-    stored = model if isinstance(model, StoredModel) else open_model(model)
+    stored = open_model(model)
     architecture, preprocessing, tokenizer = (
         stored.description.architecture,
         stored.description.preprocessing,
