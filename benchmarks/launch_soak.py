@@ -16,7 +16,6 @@ import os
 import random
 import re
 import shlex
-import socket
 import subprocess
 import sys
 import tempfile
@@ -39,6 +38,7 @@ from launch.checkout import ROOT
 from tests import samples
 from tests.bucket import Bucket
 from tests.launch.world import World, install_stand_ins
+from tests.processes import free_port
 
 _INTERVAL = 4
 # The run must outlast its faults, and it saves a few times between two that stop it.
@@ -78,9 +78,7 @@ def make_world(folder: Path, bucket: Bucket) -> World:
     """A VM's siglip is the real one, on loopback: with --cluster tpu it would ask a metadata service for its peers."""
     (folder / "bin").mkdir(parents=True)
     programs = install_stand_ins(folder / "bin")
-    with socket.socket() as spare:
-        spare.bind(("127.0.0.1", 0))
-        cluster = f"--coordinator=127.0.0.1:{spare.getsockname()[1]} --num-processes=2 --peer-timeout=30"
+    cluster = f"--coordinator=127.0.0.1:{free_port()} --num-processes=2 --peer-timeout=30"
     (programs / "siglip").write_text(
         "#!/bin/bash\n"
         f'if [[ ${{*: -2}} == "--cluster tpu" ]]; then set -- "${{@:1:$#-2}}" {cluster} --process-id="$WORKER"; fi\n'

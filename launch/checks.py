@@ -25,7 +25,8 @@ def check_run(options: argparse.Namespace, jobs: list[Job], *, topology: str | N
     _check_config(job, options, topology)
     if not options.dry_run:
         say("Checking the data and the run's folder.")
-        _require_success(_siglip(["check", job.config, "--workdir", job.workdir, *job.overrides], options.env))
+        result = _siglip(["check", job.config, "--workdir", job.workdir, *job.overrides], options.env)
+        _require_success("siglip check", result)
 
 
 def _check_config(job: Job, options: argparse.Namespace, topology: str | None) -> None:
@@ -35,7 +36,7 @@ def _check_config(job: Job, options: argparse.Namespace, topology: str | None) -
     plan = _plan_in(result.stdout)
     if not topology and "fits" in plan:
         return
-    _require_success(result)
+    _require_success("siglip plan", result)
     if plan.get("chip_hours") is None:
         say("It fits.")
     else:
@@ -61,10 +62,9 @@ def _siglip(arguments: list[str], variables: dict[str, str]) -> subprocess.Compl
     return subprocess.run([*program, *arguments], env=environment, capture_output=True, errors="replace")
 
 
-def _require_success(result: subprocess.CompletedProcess[str]) -> None:
+def _require_success(name: str, result: subprocess.CompletedProcess[str]) -> None:
     if result.stderr.strip():
         say(result.stderr.rstrip())
-    name = f"siglip {'plan' if 'plan' in result.args[:4] else 'check'}"
     if result.returncode == MISTAKE:
         raise UsageError(f"{name} refused the run, so nothing was started.")
     if result.returncode != FINISHED:

@@ -106,6 +106,11 @@ def state_shardings(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map_with_path(place, tree)
 
 
+def on_one_local_device(shapes: Any) -> Any:
+    """`abstract_state` for arrays that one host reads alone."""
+    return abstract_state(shapes, make_mesh(devices=jax.local_devices()[:1]))
+
+
 def abstract_state(tree: Any, mesh: Mesh) -> Any:
     """The shapes of `tree`, each with its FSDP sharding."""
     return jax.tree.map(

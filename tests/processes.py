@@ -7,11 +7,15 @@ import subprocess
 import time
 
 
-@contextlib.contextmanager
-def running(command, folder, *, hosts=1, devices=1, log=None):
+def free_port():
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
-        cluster = [f"--coordinator=127.0.0.1:{spare.getsockname()[1]}", f"--num-processes={hosts}", "--peer-timeout=10"]
+        return spare.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, folder, *, hosts=1, devices=1, log=None):
+    cluster = [f"--coordinator=127.0.0.1:{free_port()}", f"--num-processes={hosts}", "--peer-timeout=10"]
     processes = [
         subprocess.Popen(
             [*command, f"--workdir={folder}", *([*cluster, f"--process-id={host}"] if hosts > 1 else [])],

@@ -8,7 +8,7 @@ import operator
 import re
 import runpy
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -126,8 +126,15 @@ def code_in(config: TrainConfig) -> dict[str, Code]:
     return {where: own for where, own in found.items() if isinstance(own, Code) and not where.startswith("helpers")}
 
 
+def decisive_code(config: TrainConfig) -> list[Code]:
+    """All that can change the trained weights."""
+    return [code for where, code in code_in(config).items() if not where.startswith("callbacks")]
+
+
 def with_code(config: TrainConfig) -> TrainConfig:
     """Runs the code that the config names, each file once."""
+    if not code_in(config):
+        return config
     run_file, run_config = functools.cache(runpy.run_path), functools.cache(resolve)
 
     def load(code: Any, where: str) -> Any:
@@ -195,12 +202,17 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{name}", value
 
 
+def is_within(field: str, sections: Iterable[str]) -> bool:
+    """Whether a dotted field is one of `sections`, or lies in one."""
+    return any(f"{field}.".startswith(f"{section}.") for section in sections)
+
+
 def result_fields(config: TrainConfig) -> dict[str, Any]:
     """The fields that decide the trained weights."""
     return {
         field: "your own" if field == "task" and isinstance(value, Code) else value
         for field, value in flatten(dataclasses.asdict(config))
-        if not any(f"{field}.".startswith(f"{free}.") for free in FREE_FIELDS)
+        if not is_within(field, FREE_FIELDS)
     }
 
 

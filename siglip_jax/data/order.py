@@ -28,8 +28,9 @@ class Draw(NamedTuple):
 
 
 class Order(Protocol):
-    # How many readers can share it without any two reading the same records. None is any number.
-    streams: int | None
+    @property
+    def streams(self) -> int | None:
+        """How many readers can share it without any two reading the same records. None is any number."""
 
     def locate(self, positions: Sequence[int]) -> list[Draw]:
         """Cheapest when positions only ever rise."""
@@ -76,9 +77,8 @@ class Laned:
     def __init__(self, source: ShardedSource, seed: tuple[int, ...], *, lanes: int, buffer: int) -> None:
         self._source, self._seed, self._lanes = source, seed, lanes
         # With no more streams than units, nearly every stream can begin at the start of a unit.
-        self._streams = min(lanes, 2 ** (len(source.unit_sizes).bit_length() - 1))
-        self.streams: int | None = self._streams
-        self._window = max(buffer // self._streams, 32)
+        self.streams = min(lanes, 2 ** (len(source.unit_sizes).bit_length() - 1))
+        self._window = max(buffer // self.streams, 32)
         self._spans: dict[int, _Span] = {}
         self._layouts: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
@@ -87,7 +87,7 @@ class Laned:
 
     def _served(self, stream: int, position: int) -> int:
         """How many of the positions below `position` belong to `stream`."""
-        width = self._lanes // self._streams
+        width = self._lanes // self.streams
         rounds, rest = divmod(position, self._lanes)
         return rounds * width + min(max(rest - stream * width, 0), width)
 
@@ -120,7 +120,7 @@ class Laned:
                 draws.append(self._spans[stream].locate(offset))
             return draws
 
-        streams = [position % self._lanes * self._streams // self._lanes for position in positions]
+        streams = [position % self._lanes * self.streams // self._lanes for position in positions]
         if not self._source.is_remote:
             return _by_owner(positions, streams, read_stream, map)
         with concurrent.futures.ThreadPoolExecutor(16) as pool:

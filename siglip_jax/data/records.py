@@ -4,6 +4,7 @@ import abc
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import hashlib
 import re
 import reprlib
@@ -102,6 +103,7 @@ class Source(abc.ABC):
         """The files that the records are read from."""
         return ()
 
+    @functools.cached_property
     def checksums(self) -> Checksums:
         """Of the files' contents, as far as they can be had without a long scan."""
         return checksum_files(self.paths())

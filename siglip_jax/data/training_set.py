@@ -95,7 +95,7 @@ class TrainingSet:
 
     @functools.cached_property
     def checksums(self) -> checksums.Checksums:
-        return checksums.joined([source.checksums() for source in self.sources])
+        return checksums.joined([source.checksums for source in self.sources])
 
     @property
     def size(self) -> int:

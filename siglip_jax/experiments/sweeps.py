@@ -15,7 +15,7 @@ from etils import epath
 
 from siglip_jax import cluster, files, outputs
 from siglip_jax.capacity.chips import Topology
-from siglip_jax.config.loading import ConfigLike, code_in, field_value, result_fields, with_code
+from siglip_jax.config.loading import ConfigLike, decisive_code, field_value, is_within, result_fields, with_code
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data import checksums
 from siglip_jax.data.examples import ExampleMaker
@@ -50,14 +50,15 @@ def _open_all(index_folder: epath.Path, data: str | None, legacy: bool = False) 
         return [open_source(part, index_folder=index_folder, quiet=True) for part in parts]
 
 
+def _topology_of(config: TrainConfig) -> Topology:
+    return Topology.parse(config.sweep.topology or "h100-1")
+
+
 class _Sweep:
     def __init__(self, points: list[Point], workdir: files.PathLike) -> None:
         self.points, self.folder = points, files.absolute(workdir)
         index_folder = files.lasting_cache("index", self.folder)
         self._sources = functools.cache(functools.partial(_open_all, index_folder))
-        self._checksums = functools.cache(
-            lambda data: checksums.joined([s.checksums() for s in self._sources(data, False)])
-        )
         self._training_set = functools.lru_cache(maxsize=1)(functools.partial(TrainingSet, index_folder=index_folder))
         runs = self.folder / "runs"
         self._existing = (
@@ -67,6 +68,9 @@ class _Sweep:
 
     def _fingerprint(self, data: str | None, legacy: bool = False) -> list[str]:
         return [source.fingerprint for source in self._sources(data, legacy)]
+
+    def _checksums(self, data: str | None) -> checksums.Checksums:
+        return checksums.joined([source.checksums for source in self._sources(data, False)])
 
     def _run_of(self, point: Point) -> RunFolder:
         key = self._key(point)
@@ -98,22 +102,22 @@ class _Sweep:
         """Names a run by what decides its result, so that it is found again after the axes have changed."""
         fields, defaults = result_fields(point.config), result_fields(TrainConfig())
         decisive = {field: value for field, value in fields.items() if value != defaults.get(field)}
-        if code_in(point.config).keys() - {f"callbacks[{number}]" for number in range(len(point.config.callbacks))}:
+        if decisive_code(point.config):
             decisive |= self._signature(point.config)
         others = {
             axis: show(value)
             for axis, value in point.values.items()
-            if not any(f"{f}.".startswith(f"{axis}.") for f in fields)
+            if not any(is_within(field, [axis]) for field in fields)
         }
         return files.digest(decisive, others, self._fingerprint(point.config.data.train, legacy))[:10]
 
     def _signature(self, config: TrainConfig) -> dict[str, Any]:
-        signature = self._trainer(config).signature()
+        signature = self._trainer(config).signature
         return {name: f"{value:.2g}" if isinstance(value, float) else value for name, value in signature.items()}
 
     def _trainer(self, config: TrainConfig) -> Trainer:
         embedding_dim = next((source.embedding_dim for source in self._sources(config.data.train, False)), None)
-        hardware = planning.imagined(Topology.parse(config.sweep.topology or "h100-1"))
+        hardware = planning.imagined(_topology_of(config))
         return planning.trainer_without_data(config, hardware, embedding_dim)
 
     def _eval_key(self, config: TrainConfig) -> str:
@@ -145,10 +149,9 @@ class _Sweep:
 
     def cost(self, index: int) -> dict[str, Any]:
         config = self.points[index].config
-        topology = Topology.parse(config.sweep.topology or "h100-1")
         workload = self._trainer(config).workload
         flops = float(workload.flops_per_example * (config.total_examples or 0))
-        hours = flops / (planning.DEFAULT_UTILISATION * topology.chip.peak_flops * 3600)
+        hours = flops / (planning.DEFAULT_UTILISATION * _topology_of(config).chip.peak_flops * 3600)
         return {"flops": flops, "chip_hours": hours if config.sweep.topology else None}
 
     def execute(self, index: int) -> None:
@@ -226,10 +229,7 @@ def sweep(
     first = points[0].config
     if not points[0].values:
         raise UserError("This config has no axes. Add one, such as --config.sweep.axes.batch_size=64,256.")
-    if not all(
-        issubclass(task_class(with_code(point.config) if code_in(point.config) else point.config), Contrastive)
-        for point in points
-    ):
+    if not all(issubclass(task_class(with_code(point.config)), Contrastive) for point in points):
         raise UserError("A sweep compares dual encoders. Train each run of this task with `siglip train`.")
     if first.data.rows:
         raise UserError("A sweep knows its runs by their data's files, so it takes data.train and not data.rows.")

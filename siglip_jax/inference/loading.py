@@ -18,10 +18,6 @@ from siglip_jax.storage.stored_model import StoredModel
 _CLASSES: dict[str, type[Model]] = {"dual_encoder": DualEncoderModel, "vlm": VisionLanguageModel}
 
 
-def class_of(family: str) -> type[Model]:
-    return _CLASSES.get(family, Model)
-
-
 def load(
     model: ModelLike,
     *,
@@ -38,7 +34,7 @@ def load(
     if dtype not in ("auto", "float32", "bfloat16"):
         raise UserError(f"dtype is auto, float32 or bfloat16, not {dtype!r}.")
     stored, compute = open_model(model), Compute.on(mesh or sharding.make_mesh(), dtype=dtype)
-    return class_of(stored.description.family).load(stored, compute, towers, batch_size)
+    return _CLASSES.get(stored.description.family, Model).load(stored, compute, towers, batch_size)
 
 
 def opened(model: ModelLike) -> Model | StoredModel:
@@ -48,7 +44,7 @@ def opened(model: ModelLike) -> Model | StoredModel:
 
 def as_model(model: ModelLike, family: str | None = None, towers: Sequence[str] = ("image", "text")) -> Any:
     found = opened(model)
-    check_family(found.description, family, found.reference or "This")
+    check_family(found, family)
     return found if isinstance(found, Model) else load(found, towers=towers)
 
 

@@ -87,7 +87,8 @@ class Model:
 
     def replace(self, *, params: Mapping[str, Any]) -> Self:
         """The same model with other weights: a tree like `self.params`, or like the one that `module.init` makes."""
-        given, shapes = trees.by_name(dict(params)), trees.by_name(self.module.shapes())
+        tree = self.module.shapes()
+        given, shapes = trees.by_name(dict(params)), trees.by_name(tree)
         for problem, names in (
             ("have names that this model lacks", [name for name in given if name not in shapes]),
             ("lack", [name for name in trees.by_name(self.params) if name not in given]),
@@ -102,7 +103,7 @@ class Model:
         ):
             if names:
                 raise UserError(f"The params {problem}: {', '.join(names[:3])}{', and more' * (len(names) > 3)}.")
-        placements = trees.by_name(sharding.state_shardings(self.module.shapes(), self.mesh))
+        placements = trees.by_name(sharding.state_shardings(tree, self.mesh))
 
         def placed(name: str, value: Any) -> jax.Array:
             if isinstance(value, jax.Array):

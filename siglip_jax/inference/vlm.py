@@ -95,9 +95,8 @@ class VisionLanguageModel(Model):
         return self.tokenizer
 
     @property
-    def _unsplit(self) -> Vlm:
-        """For a few prompts, whose rows are not spread over the mesh. The weights may be."""
-        return Vlm(self.description.architecture, dataclasses.replace(self.compute, mesh=None, remat="none"))
+    def _bound(self) -> Any:
+        return self.module.bind({"params": self.params})
 
     def views(self, image: ImageLike, name: str | None = None, *, crops: bool | None = None) -> list[View]:
         cropping = self.description.cropping
@@ -153,16 +152,14 @@ class VisionLanguageModel(Model):
 
     def logits(self, prompts: Sequence[Prompt]) -> list[Float[np.ndarray, "tokens vocabulary"]]:
         """The scores of the next token at every position of each prepared prompt, from one padded batch."""
-        logits = np.asarray(_logits(self._unsplit, self.params, *self._inputs(prompts)))
+        logits = np.asarray(_logits(self.module, self.params, *self._inputs(prompts)))
         return [row[-len(prompt.ids) :] for row, prompt in zip(logits, prompts, strict=True)]
 
     def projected(self, prompt: Prompt) -> Float[np.ndarray, "views tokens width"]:
         """The projector's output for each view."""
         if not prompt.views:
             raise UserError("The prompt has no image.")
-        return np.asarray(self._unsplit.bind({"params": self.params}).project(jnp.asarray(self._inputs([prompt])[2])))[
-            0
-        ]
+        return np.asarray(self._bound.project(jnp.asarray(self._inputs([prompt])[2])))[0]
 
     def distances(self, prompt: Prompt, words: Sequence[str]) -> Float[np.ndarray, "words views tokens"]:
         """One less the cosine, between each projected image token and the mean embedding of each word's tokens."""
@@ -172,9 +169,7 @@ class VisionLanguageModel(Model):
             )
         # As in the middle of a sentence.
         ids = (jnp.array(self.chat.encode_text(f" {word}")) for word in words)
-        vectors = np.stack(
-            [np.asarray(self._unsplit.bind({"params": self.params}).embed(own)).mean(axis=0) for own in ids]
-        )
+        vectors = np.stack([np.asarray(tokens).mean(axis=0) for tokens in map(self._bound.embed, ids)])
         return 1 - np.einsum("wd,vtd->wvt", unit_vectors(vectors), unit_vectors(self.projected(prompt)))
 
     def generate(
@@ -185,14 +180,14 @@ class VisionLanguageModel(Model):
         return self.answer(self.read(self.prepare(images, prompt, crops=crops)), settings)
 
     def read(self, prompt: Prompt) -> generation.Prefilled:
-        return generation.prefill(self._unsplit, self.params, *self._inputs([prompt]))
+        return generation.prefill(self.module, self.params, *self._inputs([prompt]))
 
     def answer(self, prompt: generation.Prefilled, sampling: Sampling) -> list[Answer]:
         length = int(np.asarray(prompt.positions.position).max()) + 1
         limit = min(sampling.max_new_tokens, self.description.architecture.decoder.context_length - length)
         stop_ids = self.chat.format.stop_ids
         rows = generation.continue_from(
-            self._unsplit,
+            self.module,
             self.params,
             prompt,
             np.int32(sampling.seed),

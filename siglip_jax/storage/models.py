@@ -25,6 +25,13 @@ class Loaded(Protocol):
     def as_stored(self) -> StoredModel: ...
 
 
+class _Described(Protocol):
+    description: Description
+
+    @property
+    def reference(self) -> str | None: ...
+
+
 ModelLike = files.PathLike | StoredModel | Loaded
 
 
@@ -33,15 +40,15 @@ def open_model(model: ModelLike, family: str | None = None) -> StoredModel:
     stored = (
         model.as_stored() if isinstance(model, Loaded) else model if isinstance(model, StoredModel) else _open(model)
     )
-    check_family(stored.description, family, stored.reference)
+    check_family(stored, family)
     return stored
 
 
-def check_family(description: Description, family: str | None, name: str) -> None:
-    if family and description.family != family:
-        found = _FAMILIES[description.family][0] if description.family in _FAMILIES else f"a {description.family} model"
+def check_family(model: _Described, family: str | None) -> None:
+    if family and (own := model.description.family) != family:
+        found = _FAMILIES[own][0] if own in _FAMILIES else f"a {own} model"
         needed, example = _FAMILIES[family]
-        raise UserError(f"{name} is {found}. Here {needed} is needed, such as {example}.")
+        raise UserError(f"{model.reference or 'This'} is {found}. Here {needed} is needed, such as {example}.")
 
 
 def _open(model: files.PathLike) -> StoredModel:

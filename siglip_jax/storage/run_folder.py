@@ -247,8 +247,7 @@ def read_checkpoint(run: files.PathLike, item: str = "params") -> Tree:
     if not (found := find_run(run)):
         raise UserError(f"{run} is not a run's folder.")
     folder, step = found[0].checkpoints, found[0].find_step(found[1])
-    mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
-    target = sharding.abstract_state(checkpoints.stored_shapes(folder, step, item), mesh)
+    target = sharding.on_one_local_device(checkpoints.stored_shapes(folder, step, item))
     return jax.device_get(checkpoints.read_item(folder, step, item, target))
 
 

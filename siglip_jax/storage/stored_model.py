@@ -40,8 +40,7 @@ class StoredModel(abc.ABC):
 
     def read_to_host(self, shapes: Tree) -> Tree:
         """Any one host may call this alone."""
-        mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
-        return jax.device_get(self.read(sharding.abstract_state(shapes, mesh)))
+        return jax.device_get(self.read(sharding.on_one_local_device(shapes)))
 
     @functools.cached_property
     def image_fingerprint(self) -> str | None:

@@ -11,7 +11,7 @@ import jax
 import optax
 
 from siglip_jax import cluster, files
-from siglip_jax.config.loading import code_in, flatten
+from siglip_jax.config.loading import decisive_code, flatten, is_within
 from siglip_jax.config.schema import CODE_FIELDS, TrainConfig
 from siglip_jax.data.records import Source
 
@@ -23,11 +23,9 @@ def check_config_and_code(config: TrainConfig) -> None:
     if jax.process_count() == 1:
         return
     fields = flatten(dataclasses.asdict(config))
-    named = (re.match(r".*?\.py(?=[:#])", code) for where, code in code_in(config).items() if "callbacks" not in where)
+    named = (re.match(r".*?\.py(?=[:#])", code) for code in decisive_code(config))
     cluster.check_hosts_agree(
-        **{
-            field: value for field, value in fields if not f"{field}.".startswith(tuple(f"{own}." for own in _PER_HOST))
-        },
+        **{field: value for field, value in fields if not is_within(field, _PER_HOST)},
         **{package.__name__: package.__version__ for package in (jax, flax, optax)},
         siglip_jax=_hash(sorted(Path(__file__).parents[1].rglob("*.py"))),
         code=_hash(Path(match[0]) for match in named if match),
@@ -36,7 +34,7 @@ def check_config_and_code(config: TrainConfig) -> None:
 
 def check_data(sources: Iterable[Source]) -> None:
     if jax.process_count() > 1:
-        cluster.check_hosts_agree(data=files.digest([(source.fingerprint, source.checksums()) for source in sources]))
+        cluster.check_hosts_agree(data=files.digest([(source.fingerprint, source.checksums) for source in sources]))
 
 
 def _hash(paths: Iterable[Path]) -> str:

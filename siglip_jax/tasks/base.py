@@ -183,15 +183,18 @@ class Task:
     def text_length(self) -> int:
         return self.tokenizer.length if self.tokenizer else 0
 
+    @property
+    def _vocab_size(self) -> int:
+        return getattr(self.tokenizer, "vocab_size", 0)
+
     def check(self, data: TrainingSet) -> None:
         """Refuses data that it cannot train on."""
         if self.text_length:
             data.require_captions()
 
     def examples(self, data: TrainingSet, context: Context, between_batches: Callable[[], None]) -> ExampleMaker:
-        vocab_size = getattr(self.tokenizer, "vocab_size", 0)
         return ExampleMaker(
-            data, self.config.seed, self.preprocessing, self.tokenizer, vocab_size, self.views, self._fields
+            data, self.config.seed, self.preprocessing, self.tokenizer, self._vocab_size, self.views, self._fields
         )
 
     def readers(self, data: TrainingSet) -> tuple[Any, str]:

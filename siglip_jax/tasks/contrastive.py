@@ -185,6 +185,10 @@ class ImageText(Contrastive):
     def text_length(self) -> int:
         return self.description.architecture.text.length
 
+    @property
+    def _vocab_size(self) -> int:
+        return self.description.architecture.text.vocab_size  # It may have more than the tokenizer.
+
     def _trained_tokenizer(self, captions: list[str]) -> Tokenizer:
         text = self.description.architecture.text
         return Tokenizer.train(captions, vocab_size=text.vocab_size, length=text.length)
@@ -213,11 +217,6 @@ class ImageText(Contrastive):
             self.tokenizer, _ = self.readers(data)
             log.info("Trained a tokenizer of %s tokens", f"{self.tokenizer.vocab_size:,}")
         super().write_model(run, data)
-
-    def examples(self, data: TrainingSet, context: Context, between_batches: Callable[[], None]) -> Any:
-        maker = super().examples(data, context, between_batches)
-        maker.vocab_size = self.description.architecture.text.vocab_size  # It may have more than the tokenizer.
-        return maker
 
     def scorer(self, source: Source, data: TrainingSet | None) -> Scorer:
         if source.has_captions or not source.has_labels:

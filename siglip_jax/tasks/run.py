@@ -65,7 +65,7 @@ def run_to_end(config: TrainConfig, run: RunFolder) -> Outcome:
             task, suite, trainer, scoreboard = _prepare(config, run, data, sets, held, hardware)
             sinks = held.enter_context(trackers.tracking(config, run)) if cluster.is_leader() else []
         if jax.process_count() > 1:
-            cluster.check_hosts_agree(hooks=files.digest(trainer.signature()))
+            cluster.check_hosts_agree(hooks=files.digest(trainer.signature))
         loop = Loop(
             *(run, trainer, scoreboard, stop),
             initial_params=task.initial_params,
@@ -165,7 +165,7 @@ def _prepare(
     if leads:
         if not resumes:
             data.check_sample()
-        signature = trainer.signature()
+        signature = trainer.signature
         held.enter_context(run.locked())
         run.check_is_for(config, data, signature)  # Another process may have got in first.
         run.write_config(config, data, signature, steps)

@@ -29,6 +29,12 @@ class Sums(NamedTuple):
     gradients: Tree
     values: Values
 
+    def of(self, parts: Sequence[str]) -> "Sums":
+        return Sums(_parts(self.gradients, parts), self.values)
+
+    def updated(self, some: "Sums") -> "Sums":
+        return Sums(self.gradients | some.gradients, some.values)
+
 
 @dataclasses.dataclass(frozen=True)
 class Gradient:
@@ -60,10 +66,8 @@ class Gradient:
                 return self.add(sums, *rows, counts), None
 
             rows = parts, cut({name: cotangents[name] for name in names}, passes.microbatches, mesh)
-            added, _ = jax.lax.scan(add, Sums(_parts(sums.gradients, own), sums.values), rows)
-            sums = Sums(sums.gradients | added.gradients, added.values)
-        summed = self.replicas.total(sums)  # The one time in a step that the replicas' gradients meet.
-        return values | summed.values, others | summed.gradients
+            sums = sums.updated(jax.lax.scan(add, sums.of(own), rows)[0])
+        return self.end(sums, values, others)
 
     def embed(self, name: str, rows: Batch) -> Array:
         return self.loss.objective.embed(name, rows, self.context_of(self.trained, rows))
@@ -106,6 +110,11 @@ class Gradient:
 
         found = jax.grad(total, has_aux=True)(self.replicas.copies(_parts(self.trained, list(sums.gradients))))
         return self.replicas.placed(optax.tree.add(sums, self.replicas.placed(Sums(*found))))
+
+    def end(self, sums: Sums, values: Values, others: Tree) -> tuple[Values, Tree]:
+        """All values and gradients. This is the one time in a step that the replicas' sums meet."""
+        summed = self.replicas.total(sums)
+        return values | summed.values, others | summed.gradients
 
     def _run_once(
         self, side: str, embeddings: Embeddings, batch: Batch, parts: Batch, sums: Sums

@@ -79,8 +79,7 @@ class HostFedStep:
 
         def finish(state: Any, sums: Sums, rest: Any, values: Values, others: Tree, fields: Batch, *more: Any) -> Any:
             given = state, *rest
-            summed = replicas.total(sums)
-            return update(given, values | summed.values, others | summed.gradients, uncut(fields, mesh), *more)
+            return update(given, *gradient_of(given).end(sums, values, others), uncut(fields, mesh), *more)
 
         one = jax.eval_shape(first, given, rows)
         by_row, everywhere = sharding.row_sharding(mesh, axis=1), sharding.replicated(mesh)
@@ -93,7 +92,7 @@ class HostFedStep:
         )
         self._over_batch = jit(over_batch, donate_argnums=0, out_shardings=(kept, placed, *after))
         self._add = [
-            jit(add, donate_argnums=0, out_shardings=(_own(placed, parts), everywhere)) for _, parts in self._groups
+            jit(add, donate_argnums=0, out_shardings=(placed.of(parts), everywhere)) for _, parts in self._groups
         ]
         self._finish = jit(finish, donate_argnums=0, out_shardings=results)
 
@@ -134,11 +133,7 @@ class HostFedStep:
             rows = next(second)
             for add, (names, parts) in zip(self._add, self._groups, strict=True):
                 cotangents = {name: kept.embeddings[name] for name in names}
-                added, token = call(add, _own(sums, parts), given, rows, cotangents, kept.counts, index)
-                sums = Sums(sums.gradients | added.gradients, added.values)
+                added, token = call(add, sums.of(parts), given, rows, cotangents, kept.counts, index)
+                sums = sums.updated(added)
             pace(token)
         return call(self._finish, given[0], sums, given[1:], values, others, kept.fields, *more())
-
-
-def _own(sums: Sums, parts: tuple[str, ...]) -> Sums:
-    return Sums({part: sums.gradients[part] for part in parts}, sums.values)

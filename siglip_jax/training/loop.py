@@ -168,7 +168,8 @@ class Loop:
             progress("Step", trainer.steps, done=self._saved, visible=cluster.is_leader()) as show,
             _Profiler(config.profile_steps, self.run) as profiler,
         ):
-            feeds = [loaders.enter_context(self._batches(own)) for own in (maker, maker.twin())[: trainer.feeds[0]]]
+            makers = [maker, *(maker.twin() for _ in range(trainer.feeds[0] - 1))]
+            feeds = [loaders.enter_context(self._batches(own)) for own in makers]
             for step in range(self._saved + 1, trainer.steps + 1):
                 profiler.before(step, self._state)
                 unread.append((step, collector.submit(_collect, *self._dispatch(step, feeds))))

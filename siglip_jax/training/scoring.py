@@ -29,7 +29,7 @@ class Scoreboard:
         self._criteria = [config.best_metric] if config.best_metric else suite.headline_metrics
         # Scores on other data, or by another measure, cannot be compared with these.
         self._basis = files.digest([source.fingerprint for source in suite.sources], self._criteria, config.prompts)
-        self._checksums = checksums.joined([source.checksums() for source in suite.sources])
+        self._checksums = checksums.joined([source.checksums for source in suite.sources])
         self._best = run.read("best.json")
 
     @property

@@ -29,24 +29,13 @@ from siglip_jax.training.schedule import Schedule
 from siglip_jax.training.sizing import MEASURED_ROWS, Hardware, choose_execution, compute_on, measured_costs
 from siglip_jax.trees import Tree
 
-# What the step and the loop put in a row of the log, or pass between them.
-_LOGGED = (
-    *(
-        "step",
-        "loss",
-        "grad_norm",
-        "learning_rate",
-        "applied",
-        "stop",
-        "broken",
-        "save",
-        "examples_seen",
-        "broken_examples",
-    ),
-    *("examples_per_second", "data_wait", "mfu"),
-)
 # What each host tells the others in a step: whether it was asked to stop, its broken examples, whether a save is due.
 REPORTED = ("stop", "broken", "save")
+# What the step and the loop put in a row of the log, or pass between them.
+_LOGGED = (
+    *("step", "loss", "grad_norm", "learning_rate", "applied", *REPORTED),
+    *("examples_seen", "broken_examples", "examples_per_second", "data_wait", "mfu"),
+)
 
 
 class TrainState(NamedTuple):
@@ -156,6 +145,7 @@ class Trainer:
             if taken := [name for name in names if names.count(name) > 1]:
                 raise UserError(f"The name {taken[0]} is taken. Give the {kind} another.")
 
+    @functools.cached_property
     def signature(self) -> dict[str, Any]:
         """What can be known of the user's code, for a resume to compare."""
         if not self.is_custom:

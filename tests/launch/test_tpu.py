@@ -4,9 +4,7 @@ import signal
 import pytest
 
 from launch.job import NEVER_RESTART, verdict
-
-TPU = ("tpu", "--project=p", "--zone=z", "--topology=v5e-16", "--poll-seconds=0.01")
-TRAIN = ("--", "train", "siglip_b16", "--workdir", "gs://bucket/runs/b16")
+from tests.launch.world import TPU, TRAIN
 
 
 def test_a_run_waits_installs_runs_on_every_host_and_deletes_only_its_own_tpu(world):

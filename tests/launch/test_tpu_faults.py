@@ -10,10 +10,7 @@ import pytest
 from launch import clock, gcloud
 from launch.endings import Stopped
 from launch.topology import Tpus
-from tests.launch.world import API_DOWN, LOGGED_OUT
-
-TPU = ("tpu", "--project=p", "--zone=z", "--topology=v5e-16", "--poll-seconds=0.01")
-TRAIN = ("--", "train", "siglip_b16", "--workdir", "gs://bucket/runs/b16")
+from tests.launch.world import API_DOWN, LOGGED_OUT, TPU, TRAIN
 
 pytestmark = pytest.mark.slow
 

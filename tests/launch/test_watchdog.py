@@ -5,10 +5,7 @@ import signal
 
 import pytest
 
-from tests.launch.world import LOGGED_OUT
-
-TPU = ("tpu", "--project=p", "--zone=z", "--topology=v5e-16", "--poll-seconds=0.01")
-TRAIN = ("--", "train", "siglip_b16", "--workdir", "gs://bucket/runs/b16")
+from tests.launch.world import LOGGED_OUT, TPU, TRAIN
 
 pytestmark = pytest.mark.slow
 

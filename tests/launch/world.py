@@ -30,6 +30,8 @@ SHELL_STAND_INS = {
         if [[ -e $WORLD/no-index ]]; then echo "the index is down"; exit 2; fi
         mkdir -p .venv/bin && cp "$PATH/siglip" .venv/bin/""",
 }
+TPU = ("tpu", "--project=p", "--zone=z", "--topology=v5e-16", "--poll-seconds=0.01")
+TRAIN = ("--", "train", "siglip_b16", "--workdir", "gs://bucket/runs/b16")
 LOGGED_OUT = """ERROR: (gcloud) There was a problem refreshing your current auth tokens: Reauthentication failed.
 Please run:
 

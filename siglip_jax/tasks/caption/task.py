@@ -114,6 +114,10 @@ class Caption(Task):
         tokens = jax.ShapeDtypeStruct(self.description.architecture.feature_shape, jnp.float32)
         return super().example() | ({"image": tokens} if self._keeps_tokens else {})
 
+    @property
+    def _vocab_size(self) -> int:
+        return self.description.architecture.decoder.vocab_size
+
     def check(self, data: TrainingSet) -> None:
         super().check(data)
         if data.parts[0].source.embedding_dim:
@@ -127,7 +131,6 @@ class Caption(Task):
             data = copy.copy(data)
             data.parts = [self._with_tokens(part, self.model(context, between_batches)) for part in data.parts]
         maker = super().examples(data, context, between_batches)
-        maker.vocab_size = self.description.architecture.decoder.vocab_size
         maker.caches_pixels |= self._keeps_tokens
         return maker
 
