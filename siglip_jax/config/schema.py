@@ -1,11 +1,12 @@
 """Every config field, with its type, its limits and its default. docs/config.md explains them."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf
 
 from siglip_jax.config.code import Code
+from siglip_jax.config.sweep import SweepConfig
 from siglip_jax.models.architecture import Activation, ImagePooling, Projector, Size, Style, TextPooling
 from siglip_jax.models.language.architecture import ProjectorKind
 
@@ -191,16 +192,6 @@ class TrackConfig:
     wandb: str | None = None
     mlflow: str | None = None
     trackio: str | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SweepConfig:
-    # Shaped like the config itself, with a list of values at each field that varies.
-    axes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # The evaluation set on which each cell's learning rate is chosen: a name in eval.sets, or "holdout".
-    validation: str | None = None
-    paper_table: Literal["siglip", "siglit"] | None = None
-    topology: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

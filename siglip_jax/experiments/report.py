@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from siglip_jax import files, outputs
-from siglip_jax.config.schema import SweepConfig
+from siglip_jax.config.sweep import SweepConfig
 from siglip_jax.experiments.analysis import Analysis, Condition, Row
 from siglip_jax.experiments.figures import LOSS_NAMES, draw_all_metrics, draw_summary
 from siglip_jax.experiments.grid import RATE, show
