@@ -13,6 +13,7 @@ def get_config() -> ConfigDict:
     config.init_from = "google/siglip-base-patch16-224"
     config.batch_size = 64
     config.epochs = 3
+    config.loss.initial_bias = -10.0  # Only for a model that has none, as CLIP.
     # As the paper adapts its finished models (section 4.6): a hundredth of the learning rate, and no weight decay.
     config.optimizer.learning_rate = 1e-5
     config.optimizer.weight_decay = 0.0

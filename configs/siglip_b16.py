@@ -10,6 +10,7 @@ def get_config() -> ConfigDict:
     config.model.size = "B"
     config.batch_size = 32_768
     config.total_examples = 9_000_000_000
+    config.loss.initial_bias = -10.0
     config.loss.mask_duplicates = False
     config.optimizer.name = "adafactor"
     config.optimizer.warmup = 200_000_000

@@ -26,6 +26,14 @@ TINY = {
     "batch_size": 24,
     "total_examples": 24 * 4,
     "log_every": 1,
+    # The plain recipe, which compiles sooner than the default run's.
+    "optimizer.name": "adamw",
+    "optimizer.learning_rate": 3e-3,
+    "optimizer.schedule": "cosine",
+    "optimizer.cooldown": 0.2,
+    "loss.initial_bias": -10.0,
+    "loss.bias_lr_multiplier": 1.0,
+    "loss.scale_lr_multiplier": 1.0,
 }
 
 

@@ -35,17 +35,19 @@ class Stack:
     has_weight_gradients: bool = True
 
     @classmethod
-    def of(cls, tower: ImageTower | TextTower, embed_dim: int, **fields: Any) -> "Stack":
-        width, input_flops = tower.width, 0
+    def of(cls, tower: ImageTower | TextTower, embed_dim: int, dropped: int = 0, **fields: Any) -> "Stack":
+        """`dropped` tokens are left out after the input layer."""
+        width, tokens, input_flops = tower.width, tower.tokens - dropped, 0
         output_flops = 2 * width * {"none": 0, "linear": embed_dim, "mlp": width + embed_dim}[tower.projector]
         if isinstance(tower, ImageTower):
             input_flops = 2 * tower.grid**2 * 3 * tower.patch_size**2 * width
             if tower.pooling == "attention":
-                output_flops += 4 * width * ((tower.tokens + 1) * width + tower.tokens + tower.mlp_width)
-        shape = {name: getattr(tower, name) for name in ("tokens", "width", "mlp_width", "heads", "depth")}
+                output_flops += 4 * width * ((tokens + 1) * width + tokens + tower.mlp_width)
+        shape = {name: getattr(tower, name) for name in ("width", "mlp_width", "heads", "depth")}
         return cls(
             **shape,
             **fields,
+            tokens=tokens,
             input_flops=input_flops,
             output_flops=output_flops,
         )
@@ -117,6 +119,10 @@ class Workload:
     # For a contrastive loss: the embeddings' length, and how often the ring goes round.
     embed_dim: int = 0
     loss_sweeps: int = 0
+    # The length of a teacher's embeddings, if their similarities are distilled. That takes two more sweeps.
+    teacher_dim: int = 0
+    # What one replica's optimiser multiplies in a step.
+    optimizer_flops: float = 0
     # Whether the whole loss is a sum over either side's rows.
     splits_by_rows: bool = False
     # Whether a term reads all stacks' outputs at once, so that their activations are kept together.
@@ -136,6 +142,7 @@ class Workload:
             self.forward_flops
             + sum(stack.backward_flops for stack in self.stacks)
             + 6 * self.batch_size * self.embed_dim
+            + (self.teacher_dim and self.batch_size * (6 * self.embed_dim + 2 * self.teacher_dim))
         )
 
 
@@ -200,14 +207,12 @@ def memory(workload: Workload, execution: Execution) -> Memory:
     inputs = RESIDENT_BATCHES * rows * workload.input_bytes
     if execution.host_fed:  # Each of the two passes has a loader.
         inputs = 2 * RESIDENT_BATCHES * execution.microbatch_size * workload.input_bytes + rows * workload.light_bytes
-    tile = min(execution.tile_size, rows)
+    tile, width = min(execution.tile_size, rows), workload.embed_dim + workload.teacher_dim
     return Memory(
         weights=4 * workload.parameters // fsdp + gathered,
         optimizer=(workload.state_bytes + gradients) // fsdp,
         activations=int(execution.microbatch_size * per_example) + inputs,
-        loss=4 * ((4 if execution.devices == 1 else 7) * rows * workload.embed_dim + 3 * tile**2)
-        if workload.embed_dim
-        else 0,
+        loss=4 * ((4 if execution.devices == 1 else 7) * rows * width + 3 * tile**2) if workload.embed_dim else 0,
     )
 
 
@@ -220,7 +225,9 @@ def repeated_flops(workload: Workload, execution: Execution) -> float:
         + (execution.remat == "full") * stack.trained_depth * stack.layer_flops
         for stack in workload.stacks
     )
-    return towers + 2 * workload.batch_size * workload.embed_dim * max(workload.loss_sweeps - 1, 0)
+    logits = workload.embed_dim * max(workload.loss_sweeps - 1, 0)
+    logits += workload.teacher_dim and workload.embed_dim + workload.teacher_dim
+    return towers + 2 * workload.batch_size * logits
 
 
 def bytes_sent(workload: Workload, execution: Execution) -> dict[str, int]:
@@ -229,7 +236,9 @@ def bytes_sent(workload: Workload, execution: Execution) -> dict[str, int]:
     microbatches, run_once = passes(workload, execution)
     data = devices // fsdp
     # Each sweep passes on every text block; the last also passes on their gradients.
-    ring = 4 * workload.batch_size * workload.embed_dim * (workload.loss_sweeps + 1) if devices > 1 else 0
+    width = workload.embed_dim * (workload.loss_sweeps + 1)
+    width += workload.teacher_dim and 3 * workload.embed_dim + 2 * workload.teacher_dim
+    ring = 4 * workload.batch_size * width if devices > 1 else 0
     reads = microbatches * (workload.parameters + workload.trained_parameters * (1 + (microbatches > 1)))
     # FSDP scatters each microbatch's gradient, since no device has room for all of it. Replicas sum theirs once.
     gradients = 4 * workload.trained_parameters * (microbatches * (fsdp - 1) / fsdp + 2 * (data - 1) / devices)

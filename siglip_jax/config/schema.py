@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, with_config
 
 from siglip_jax.config.code import Code
 from siglip_jax.config.sweep import SweepConfig
@@ -65,7 +65,10 @@ class LossConfig:
     mask_duplicates: bool = True
     initial_scale: Positive = 10.0
     # "prior" is -ln(batch_size - 1): the log odds that a pair in the batch matches. None is no bias at all.
-    initial_bias: Annotated[float, Field(allow_inf_nan=False)] | Literal["prior"] | None = -10.0
+    initial_bias: Annotated[float, Field(allow_inf_nan=False)] | Literal["prior"] | None = "prior"
+    # Factors on the learning rate. A short run ends before these two have travelled far enough at the common rate.
+    bias_lr_multiplier: Amount = 1.0
+    scale_lr_multiplier: Amount = 1.0
     max_scale: Positive | None = None
     precision: Literal["highest", "high", "default"] = "highest"
     tile_size: Count | None = None
@@ -112,6 +115,40 @@ class OptimizerConfig:
     muon_pattern: str = ".*/(attention|cross_attention|mlp)/.*/kernel"
     decay_multipliers: Multipliers = ((".*/kernel", 1.0),)
     lr_multipliers: Multipliers = ()
+    # Each layer's rate is this times that of the layer above it.
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    # With it, the model that is scored and stored is a moving average of the trained weights.
+    ema_decay: Decay | None = None
+
+
+@with_config(extra="forbid")
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A part of a run with smaller inputs. A field left unset is as in the rest of the run."""
+
+    # Where it ends: up to 1, a fraction of the run; above that, a number of examples.
+    until: Positive
+    resolution: Count | None = None
+    text_length: Annotated[int, Field(ge=3)] | None = None
+    drop_patches: Decay | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillConfig:
+    # A MODEL that runs in the step, for whatever `embeddings` does not hold.
+    teacher: str | None = None
+    # The teacher's embeddings of the training data, from `siglip embed`.
+    embeddings: str | None = None
+    # Of the divergence between the teacher's and the student's softmaxes over the batch.
+    weight: Amount = 1.0
+    # Of the cosine distance between their embeddings, which must then have one length.
+    feature_weight: Amount = 0.0
+    # Unset: that of `teacher`, or 20 without one.
+    teacher_scale: Positive | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.teacher or self.embeddings)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -181,6 +218,8 @@ class ComputeConfig:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     remat: Literal["auto", "none", "dots", "full"] = "auto"
     fused_attention: bool = True
+    # The type of the residual stream in a training step. "auto" is `dtype` on a GPU, and float32 elsewhere.
+    residual_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     # What the host sends to the devices at a time.
     feed: Literal["auto", "batch", "microbatch"] = "auto"
 
@@ -202,6 +241,10 @@ class TrainConfig:
     microbatch_size: Count | None = None
     total_examples: Count | None = None
     epochs: Positive | None = None
+    # The steps that a run had before it was first made longer. The warm-up and the stages stay fractions of those.
+    planned_steps: Count | None = None
+    stages: tuple[Stage, ...] = ()
+    drop_patches: Decay = 0.0
     init_from: str | None = None
     init_towers: Literal["both", "image", "text"] = "both"
     tokenizer: str | None = None
@@ -218,6 +261,7 @@ class TrainConfig:
     track: TrackConfig = TrackConfig()
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
+    distill: DistillConfig = DistillConfig()
     caption: CaptionConfig = CaptionConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     freeze: FreezeConfig = FreezeConfig()
@@ -235,5 +279,6 @@ FREE_FIELDS = (
     *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "profile_steps", "eval", "sweep"),
     *("data.train", "data.eval", "data.workers", "data.max_broken", "data.assumed_embedding_dim"),
     *("data.rows", "terms", "states", "optimizer.transform", "callbacks", "track"),
+    *("compute.residual_dtype", "distill.embeddings"),
 )
 CODE_FIELDS = ("task", "terms", "states", "callbacks", "optimizer.transform", "data.rows")

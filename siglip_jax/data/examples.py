@@ -3,25 +3,21 @@
 import concurrent.futures
 import copy
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from siglip_jax.data import images
-from siglip_jax.data.augment import Augmenter
 from siglip_jax.data.images import BrokenExample, Preprocessing
-from siglip_jax.data.order import Draw, generator
+from siglip_jax.data.order import Chance, Draw, generator
+from siglip_jax.data.pictures import Pictures
 from siglip_jax.data.records import Record, short_hash
+from siglip_jax.data.teacher import TeacherInputs
 from siglip_jax.data.training_set import Part, TrainingSet
 from siglip_jax.errors import UserError
 
-_MAX_CACHED_BYTES = 2**30
 _MAX_STAND_INS = 200
-# Each use of chance has its own stream, so that switching one on leaves the others as they were.
-_CAPTION, _STAND_IN, _AUGMENT, _CORRUPT, _KEY = range(1000, 1005)
 
 
 class Rows(NamedTuple):
@@ -91,17 +87,16 @@ class ExampleMaker:
     # With 2, a row also has a second augmented "view" of its picture.
     views: int = 1
     fields: Fields | None = None
+    teacher: TeacherInputs | None = None
+    # With (kept, all), each view has the numbers of that many of its patches, as "image_patches" or "view_patches".
+    patches: tuple[int, int] | None = None
+    # Makers of the positions below each bound, in order. This one makes the rest.
+    earlier: Sequence[tuple[int, "ExampleMaker"]] = ()
 
     def __post_init__(self) -> None:
         self._order = self.data.order(self.seed)
-        self._augmenter = self.preprocessing and Augmenter(self.data.config.augment, self.preprocessing)
-        self._cache: dict[tuple[int, int], tuple[np.ndarray, bytes]] = {}
-        # A small set is seen many times, so it is decoded only once.
-        self.caches_pixels = bool(
-            self._augmenter
-            and not self._augmenter.is_random
-            and self.data.size * 3 * self._augmenter.preprocessing.resolution**2 <= _MAX_CACHED_BYTES
-        )
+        self._pictures = Pictures(self.data, self.seed, self.preprocessing, self.views)
+        self.caches_pixels = self._pictures.are_cached
 
     @property
     def streams(self) -> int | None:
@@ -114,7 +109,11 @@ class ExampleMaker:
         return twin
 
     def __call__(self, positions: Sequence[int]) -> Rows:
-        draws = self._order.locate(positions)
+        """The positions lie in one batch, and so in one stage."""
+        maker = next((maker for bound, maker in self.earlier if positions[0] < bound), self)
+        return maker._rows(positions, self._order.locate(positions))
+
+    def _rows(self, positions: Sequence[int], draws: list[Draw]) -> Rows:
         if any(part.source.is_remote for part in self.data.parts):
             with concurrent.futures.ThreadPoolExecutor(16) as pool:  # An image may be a request of its own.
                 examples = list(pool.map(self._usable_example, positions, draws))
@@ -124,8 +123,11 @@ class ExampleMaker:
             name: np.stack(view)
             for name, view in zip(("image", "view"), zip(*(e.views for e in examples), strict=True), strict=False)
         }
+        if self.patches:
+            kept = _kept_patches(self.seed, positions, self.views, *self.patches)
+            arrays |= {f"{name}_patches": kept[:, view] for view, name in enumerate(arrays)}
         arrays["image_keys"] = _key_words([example.image_key for example in examples])
-        arrays["key"] = _random_keys(self.seed, positions)
+        arrays["key"] = _random_words(self.seed, Chance.KEY, np.array(positions)).view(np.uint32).reshape(-1, 2)
         arrays |= {name: np.stack([example.fields[name] for example in examples]) for name in examples[0].fields}
         if self.tokenize:
             arrays["text"] = self.tokenize([example.caption for example in examples])
@@ -139,7 +141,9 @@ class ExampleMaker:
         part, problem = self.data.parts[draw.part], None
 
         def stand_ins() -> Iterator[int]:
-            yield from generator(self.seed, _STAND_IN, position).integers(len(draw.pool), size=_MAX_STAND_INS).tolist()
+            yield from (
+                generator(self.seed, Chance.STAND_IN, position).integers(len(draw.pool), size=_MAX_STAND_INS).tolist()
+            )
 
         for place in itertools.chain([draw.place], stand_ins()):
             record = draw.pool[place]
@@ -152,31 +156,14 @@ class ExampleMaker:
 
     def _example(self, position: int, draw: Draw, record: Record) -> _Example:
         part = self.data.parts[draw.part]
-        views, image_key = self._views(position, draw, record)
+        views, image_key = self._pictures(position, draw, record)
         # Pictures of one class are no more each other's negatives than pictures of one product.
         if group := record.group or (self.tokenize and part.prompts and record.label):
             image_key = short_hash(f"group {group}".encode())
         caption = self._caption(position, draw, record, part) if self.tokenize else ""
-        return _Example(views, image_key, caption, self.fields(record) if self.fields else {})
-
-    def _views(self, position: int, draw: Draw, record: Record) -> tuple[list[np.ndarray], bytes]:
-        cacheable = self.caches_pixels and draw.pool is self.data.parts[draw.part].source
-        if cacheable and (cached := self._cache.get((draw.part, draw.place))):
-            return [cached[0]] * self.views, cached[1]
-        content = record.content()
-        if isinstance(content, np.ndarray):
-            return [content], short_hash(content.view(np.uint8))
-        if not self._augmenter:
-            return [], short_hash(content)
-        augmenter, count, key = self._augmenter, self.views, short_hash(content)
-        decode = functools.partial(images.decode, content, record.name, at_least=augmenter.needed_side)
-        if augmenter.is_random:
-            rng = generator(self.seed, _AUGMENT, position)
-            return decode(then=lambda picture: [augmenter(picture, rng) for _ in range(count)]), key
-        pixels = np.asarray(decode(then=augmenter.preprocessing.fit))
-        if cacheable:
-            self._cache[draw.part, draw.place] = pixels, key
-        return [pixels] * count, key
+        fields = self.fields(record) if self.fields else {}
+        fields |= self.teacher(position, draw, record, caption) if self.teacher else {}
+        return _Example(views, image_key, caption, fields)
 
     def _caption(self, position: int, draw: Draw, record: Record, part: Part) -> str:
         captions = part.captions(record)
@@ -185,7 +172,7 @@ class ExampleMaker:
         mispaired = self.data.config.corrupt.pairing
         if len(captions) == 1 and not mispaired:
             return captions[0]
-        rng = generator(self.seed, _CAPTION, position)
+        rng = generator(self.seed, Chance.CAPTION, position)
         choice = rng.random()
         if rng.random() < mispaired and not part.is_held_out(other := draw.pool[int(rng.integers(len(draw.pool)))]):
             captions = part.captions(other) or captions
@@ -195,7 +182,7 @@ class ExampleMaker:
         """The paper's robustness study: uniform noise for an image, random tokens for a text."""
         chances = self.data.config.corrupt
         for row, position in enumerate(positions if chances.image or chances.text else ()):
-            rng = generator(self.seed, _CORRUPT, position)
+            rng = generator(self.seed, Chance.CORRUPT, position)
             image_draw, text_draw = rng.random(2)
             if image_draw < chances.image and "image" in arrays:
                 image = arrays["image"][row]
@@ -207,14 +194,18 @@ class ExampleMaker:
                 arrays["text"][row] = rng.integers(self.vocab_size, size=arrays["text"].shape[1])
 
 
-def _random_keys(seed: int, positions: Sequence[int]) -> np.ndarray:
-    """A JAX key for each position, by SplitMix64, which gives no two positions of a run the same."""
-    words = np.array(positions, np.uint64) * np.uint64(0x9E3779B97F4A7C15) + generator(seed, _KEY).integers(
-        2**64, dtype=np.uint64
-    )
+def _random_words(seed: int, stream: int, counters: np.ndarray) -> np.ndarray:
+    """64 bits for each counter, by SplitMix64, which gives no two counters the same."""
+    start = generator(seed, stream).integers(2**64, dtype=np.uint64)
+    words = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
     words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
-    return (words ^ words >> 31).view(np.uint32).reshape(-1, 2)
+    return words ^ words >> 31
+
+
+def _kept_patches(seed: int, positions: Sequence[int], views: int, kept: int, patches: int) -> np.ndarray:
+    counters = np.array(positions)[:, None, None] * views * patches + np.arange(views * patches).reshape(views, -1)
+    return np.sort(_random_words(seed, Chance.PATCHES, counters).argsort()[..., :kept]).astype(np.int32)
 
 
 def _key_words(keys: list[bytes]) -> np.ndarray:

@@ -6,6 +6,7 @@ Position p belongs to lane p mod `lanes`. Hosts and workers take whole lanes, so
 import bisect
 import collections
 import concurrent.futures
+import enum
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +18,12 @@ from siglip_jax.data.records import Record, ShardedSource
 
 # A mixture's weights are met to one part in this many, within every run of this many positions in a lane.
 _MIXTURE_PERIOD = 4096
+
+
+class Chance(enum.IntEnum):
+    """Each use of chance has its own stream, so that switching one on leaves the others as they were."""
+
+    CAPTION, STAND_IN, AUGMENT, CORRUPT, KEY, PATCHES = range(1000, 1006)
 
 
 class Draw(NamedTuple):

@@ -1,5 +1,6 @@
 """Text to token ids of a fixed length."""
 
+import copy
 import re
 import string
 from collections.abc import Iterable, Sequence
@@ -96,6 +97,9 @@ class Tokenizer:
     def __call__(self, texts: Sequence[str]) -> Int32[np.ndarray, "texts length"]:
         encodings = self.definition.encode_batch_fast([usable_text(text) for text in texts])
         return np.array([encoding.ids for encoding in encodings], np.int32).reshape(len(texts), self.length)
+
+    def shortened(self, length: int) -> "Tokenizer":
+        return Tokenizer(copy.deepcopy(self.definition), length=length, pad_id=self.pad_id)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.definition.decode(list(ids))

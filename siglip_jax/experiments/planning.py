@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from siglip_jax import sharding
 from siglip_jax.capacity import costs, layout
 from siglip_jax.capacity.chips import Topology
+from siglip_jax.config.length import count_steps
 from siglip_jax.config.loading import ConfigLike, with_code
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
 from siglip_jax.experiments.grid import SEED, Point, expand
 from siglip_jax.tasks.registry import hooks_of, task_without_data
-from siglip_jax.tasks.run import count_steps
 from siglip_jax.training.sizing import Hardware
 from siglip_jax.training.step import Trainer
 
@@ -135,10 +136,16 @@ def _speed(trainer: Trainer, topology: Topology, utilisation: float) -> dict[str
     workload, config = trainer.workload, trainer.config
     if not workload.flops_per_example:  # A task without a cost model.
         return {"flops_per_pair": None, "hours": None}
-    pairs_per_second = utilisation * topology.chip.peak_flops * topology.chips / workload.flops_per_example
+    steps = np.diff([0, *(phase.last for phase in trainer.phases)])
+    flops = np.array([phase.workload.flops_per_example for phase in trainer.phases], float)
+    mean = np.average(flops, weights=steps)
+    # Every replica runs the optimiser.
+    optimizer = workload.optimizer_flops * trainer.mesh.shape["data"] / config.batch_size
+    pairs_per_second = float(utilisation * topology.chip.peak_flops * topology.chips / (mean + optimizer))
     return {
         "forward_flops_per_pair": int(workload.forward_flops),
-        "flops_per_pair": int(workload.flops_per_example),
+        "flops_per_pair": round(mean),
+        "optimizer_flops_per_pair": int(optimizer),
         "repeated_flops_per_pair": int(costs.repeated_flops(workload, trainer.execution)),
         "utilisation": utilisation,
         "pairs_per_second": pairs_per_second,

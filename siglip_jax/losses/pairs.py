@@ -28,7 +28,12 @@ class Method:
     precision: str
 
     def dot(self, left: Array, right: Array) -> Array:
-        return jnp.dot(left, right, precision=self.precision)
+        usual = functools.partial(jnp.dot, precision=self.precision)
+        if self.precision != "high":
+            return usual(left, right)
+        # On a TPU "high" is three bfloat16 products. On a GPU it would be TF32, which is 80 times less exact.
+        in_three_passes = functools.partial(jnp.dot, precision="BF16_BF16_F32_X3")
+        return jax.lax.platform_dependent(left, right, cuda=in_three_passes, default=usual)
 
 
 def are_negatives(row_keys: Keys, column_keys: Keys) -> Bool[Array, "rows columns"]:

@@ -14,6 +14,7 @@ Remat = Literal["none", "dots", "full"]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Compute:
     dtype: str = "float32"
+    residual_dtype: str = "float32"
     remat: Remat = "none"
     # Whether a tower's layers are compiled one after another, and not as a loop. That makes a gradient faster to run.
     unroll: bool = False

@@ -52,10 +52,11 @@ _RecomputedLayerNorm = nn.remat(
 )
 
 
-def layer_norm(name: str, epsilon: float, compute: Compute) -> nn.LayerNorm:
+def layer_norm(name: str, epsilon: float, compute: Compute, dtype: Any = jnp.float32) -> nn.LayerNorm:
+    """Its statistics are in float32, whatever the `dtype` of its result."""
     return _RecomputedLayerNorm(
         epsilon,
-        dtype=jnp.float32,
+        dtype=dtype,
         scale_init=with_axes(ONES, ("embed",), compute),
         bias_init=with_axes(ZEROS, ("embed",), compute),
         name=name,

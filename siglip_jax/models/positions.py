@@ -10,6 +10,11 @@ def resize_grid(grid: Float[np.ndarray, "rows columns width"], rows: int, column
     return np.einsum("ri,cj,ijd->rcd", down, across, grid, optimize=True).astype(grid.dtype)
 
 
+def resizing_matrix(old: int, new: int) -> Float[np.ndarray, "new*new old*old"]:
+    """`resize_grid` for a square grid whose rows are laid end to end, as a product that gradients pass through."""
+    return np.kron(_cubic_weights(old, new), _cubic_weights(old, new)).astype(np.float32)
+
+
 def _cubic_weights(old: int, new: int, a: float = -0.75) -> Float[np.ndarray, "new old"]:
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)

@@ -16,6 +16,7 @@ from siglip_jax.models.architecture import ImageTower, TextTower, Tower
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.initializers import BY_INPUTS, BY_WIDTH, XAVIER, with_axes
 from siglip_jax.models.layers import RowKeys, Tokens, dense, fold_keys, layer_norm
+from siglip_jax.models.positions import resizing_matrix
 from siglip_jax.models.transformer import Attention, Block, Mask, Mlp, apply_blocks, take_token
 from siglip_jax.sharding import gathered, look_up, shard_rows
 
@@ -99,7 +100,7 @@ class _Encoder(nn.Module):
         if output != "hidden":
             x = layer_norm("final_norm", tower.norm_epsilon, compute)(x)
         if output in ("tokens", "hidden"):
-            return x
+            return x.astype(jnp.float32)
         if position is not None:
             pooled = (take_token(x, position) if only is None else x)[:, 0]
         elif getattr(tower, "pooling", None) == "attention":
@@ -129,7 +130,10 @@ class _Encoder(nn.Module):
 
 
 class ImageEncoder(_Encoder):
-    """A vision transformer. `mask` has an entry for each patch, row by row."""
+    """A vision transformer. `mask` has an entry for each patch, row by row.
+
+    With `kept`, it reads only the patches of those numbers. With `any_size`, its positions are resized to the pixels.
+    """
 
     tower: ImageTower
 
@@ -144,36 +148,47 @@ class ImageEncoder(_Encoder):
         context_mask: Mask | None = None,
         train: bool = False,
         keys: RowKeys | None = None,
+        kept: Integer[Array, "batch kept"] | None = None,
+        any_size: bool = False,
     ) -> Array | Encoded:
-        tower, side = self.tower, self.tower.grid * self.tower.patch_size
-        if pixels.shape[1:] != (tower.resolution, tower.resolution, 3) or not jnp.issubdtype(
-            pixels.dtype, jnp.floating
-        ):
+        tower = self.tower
+        resolution = pixels.shape[1] if any_size else tower.resolution
+        if pixels.shape[1:] != (resolution, resolution, 3) or not jnp.issubdtype(pixels.dtype, jnp.floating):
             raise UserError(
-                f"This image tower takes floats of shape (batch, {tower.resolution}, {tower.resolution}, 3), "
+                f"This image tower takes floats of shape (batch, {resolution}, {resolution}, 3), "
                 f"as `model.preprocess` gives them, not {pixels.dtype} of shape {pixels.shape}."
             )
         # As in the released models, pixels past the last whole patch are not read.
-        patches = einops.rearrange(
-            pixels[:, :side, :side], "b (h i) (w j) c -> b (h w) (i j c)", h=tower.grid, w=tower.grid
-        )
+        grid = resolution // tower.patch_size
+        side = grid * tower.patch_size
+        patches = einops.rearrange(pixels[:, :side, :side], "b (h i) (w j) c -> b (h w) (i j c)", h=grid, w=grid)
         x = dense(
             "patches", tower.width, ("pixels", "embed"), self.compute, kernel_init=BY_INPUTS, use_bias=tower.patch_bias
         )(patches)
         self._check(x, mask, context, context_mask)
-        position = None
-        if tower.pooling == "class_token":
-            token, position = self._table("class_token", ("embed",), tower.width), jnp.zeros(len(x), int)
-            x = jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, tower.width)), x], axis=1)
+        token = self._table("class_token", ("embed",), tower.width) if tower.pooling == "class_token" else None
+        table = self._table("positions", ("positions", "embed"), tower.tokens, tower.width)
+        positions = table[-(tower.grid**2) :]
+        if grid != tower.grid:
+            positions = jnp.dot(resizing_matrix(tower.grid, grid), positions, precision="highest")
+        x, position = x + positions, None
+        if kept is not None:
+            x = jnp.take_along_axis(x, kept[..., None], axis=1)
+            mask = None if mask is None else jnp.take_along_axis(mask, kept, axis=1)
+        if token is not None:
+            x = jnp.concatenate([jnp.broadcast_to(token + table[0], (len(x), 1, tower.width)), x], axis=1)
             mask = None if mask is None else jnp.pad(mask, ((0, 0), (1, 0)), constant_values=1)
-        x += self._table("positions", ("positions", "embed"), *x.shape[1:])
+            position = jnp.zeros(len(x), int)
         if tower.input_norm:
             x = layer_norm("input_norm", tower.norm_epsilon, self.compute)(x)
         return self._encode(x, position, output, mask, context, context_mask, self._row_keys(len(x), train, keys))
 
 
 class TextEncoder(_Encoder):
-    """A text transformer. The released SigLIP models were trained to read their padding, so they take no `mask`."""
+    """A text transformer. The released SigLIP models were trained to read their padding, so they take no `mask`.
+
+    With `any_size`, it also takes shorter texts.
+    """
 
     tower: TextTower
 
@@ -188,9 +203,11 @@ class TextEncoder(_Encoder):
         context_mask: Mask | None = None,
         train: bool = False,
         keys: RowKeys | None = None,
+        any_size: bool = False,
     ) -> Array | Encoded:
         tower = self.tower
-        if ids.shape[1:] != (tower.length,) or not jnp.issubdtype(ids.dtype, jnp.integer):
+        length = min(ids.shape[-1], tower.length) if any_size else tower.length
+        if ids.shape[1:] != (length,) or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise UserError(
                 f"This text tower takes integers of shape (batch, {tower.length}), as `model.tokenize` gives them, "
                 f"not {ids.dtype} of shape {ids.shape}."
@@ -198,12 +215,16 @@ class TextEncoder(_Encoder):
         # An id outside the vocabulary gives NaN, and not another token's row.
         table = self._table("tokens", ("vocabulary", "embed"), tower.vocab_size, tower.width)
         x = look_up(table, ids, self.compute.mesh)
-        x += self._table("positions", ("positions", "embed"), tower.length, tower.width)
+        positions = self._table("positions", ("positions", "embed"), tower.length, tower.width)
+        if length < tower.length and tower.pooling == "last":
+            # The token that stands for the text keeps its position, so what it has learned holds at the full length.
+            positions = jnp.concatenate([positions[: length - 1], positions[-1:]])
+        x += positions[:length]
         self._check(x, mask, context, context_mask)
         if tower.pooling != "last":
             position = jnp.argmax(ids == tower.eos_id if tower.pooling == "eos" else ids, axis=1)
         elif mask is None:
-            position = jnp.full(len(ids), tower.length - 1)
+            position = jnp.full(len(ids), length - 1)
         else:
-            position = jnp.argmax(jnp.where(mask, jnp.arange(tower.length), 0), axis=1)
+            position = jnp.argmax(jnp.where(mask, jnp.arange(length), 0), axis=1)
         return self._encode(x, position, output, mask, context, context_mask, self._row_keys(len(x), train, keys))

@@ -1,6 +1,6 @@
 """The pre-norm transformer that both towers use.
 
-Products run in the compute type. The residual stream, norms and softmaxes stay in float32.
+Products run in the compute type. Norms and softmaxes stay in float32, and by default the residual stream does too.
 """
 
 import dataclasses
@@ -124,7 +124,7 @@ class Block(nn.Module):
     ) -> Tokens:
         """`keys` switch dropout on, and drop-path grows with `layer`. With `only`, just that token is computed."""
         tower, compute, keys = self.tower, self.compute, fold_keys(keys, layer)
-        norm = functools.partial(layer_norm, epsilon=tower.norm_epsilon, compute=compute)
+        norm = functools.partial(layer_norm, epsilon=tower.norm_epsilon, compute=compute, dtype=compute.dtype)
         attention = functools.partial(Attention, tower.heads, compute)
 
         def dropped(branch: Tokens, number: int) -> Tokens:
@@ -197,7 +197,7 @@ def apply_blocks(
         own = functools.partial(run, layers=layers, only=only)
         return nn.map_variables(own, True, functools.partial(jax.tree.map, take))(block, x)
 
-    x = x.astype(jnp.float32)
+    x = x.astype(jnp.promote_types(compute.residual_dtype, compute.dtype))
     if _writes_variables(block):
         x = run(block, x, range(depth))
         return x if only is None else take_token(x, only)

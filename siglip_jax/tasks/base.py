@@ -1,5 +1,6 @@
 """What can be trained: a model, its loss, its examples and its scores. docs/extending.md shows a subclass."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,8 @@ from jaxtyping import Array
 
 from siglip_jax import sharding
 from siglip_jax.config.code import Code
-from siglip_jax.config.schema import Multipliers, TrainConfig
+from siglip_jax.config.length import full_size
+from siglip_jax.config.schema import Multipliers, Stage, TrainConfig
 from siglip_jax.data.examples import ExampleMaker, Fields
 from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.records import Record, Source
@@ -26,7 +28,7 @@ from siglip_jax.models.base import Network
 from siglip_jax.models.compute import Compute
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.run_folder import RunFolder
-from siglip_jax.tasks.freezing import configured_freezing
+from siglip_jax.tasks.freezing import configured_freezing, layer_rates
 from siglip_jax.tasks.term_scores import Snapshot, TermScorer
 from siglip_jax.training.freezing import Freezing
 from siglip_jax.training.hooks import Batch, Context, State, Term
@@ -65,9 +67,14 @@ class Task:
     lr_multipliers: Multipliers = ()
     # Whether `scorer` reads the training data.
     scores_need_data: bool = False
+    # The config's settings that only some tasks read, and this one does.
+    reads_settings: tuple[str, ...] = ()
 
     def __init__(self, config: TrainConfig, origin: Origin) -> None:
-        self.config, self._fields = config, None
+        self.config, self._fields, self.stage = config, None, full_size(config)
+        asked = {"stages": config.stages, "drop_patches": config.drop_patches, "distill": config.distill.is_on}
+        if unread := [name for name, value in asked.items() if value and name not in self.reads_settings]:
+            raise UserError(f"The task {type(self).__name__} does not read {unread[0]}. Unset it.")
         self.setup(origin)
         if self.description:
             self.preprocessing = self.description.preprocessing
@@ -145,6 +152,10 @@ class Task:
     def freezing(self) -> Freezing:
         return configured_freezing(self.config.freeze, self.shapes())
 
+    def rate_factors(self, trained: Tree) -> dict[str, Any]:
+        """By name, further factors on the learning rate, each of a shape that broadcasts to its parameter's."""
+        return layer_rates(self.config.optimizer.layer_decay, trained)
+
     def constrain(self, trained: Tree) -> Tree:
         """Applied to the trained parameters after each step."""
         return trained
@@ -159,6 +170,16 @@ class Task:
     def identity(self) -> tuple[Any, ...] | None:
         """Tasks that are equal in this share one traced step. It is not asked of a task that a config names as code."""
         return None
+
+    def signature(self) -> dict[str, Any]:
+        """What a resume must find unchanged, besides the config and the training data."""
+        return {}
+
+    def at_stage(self, stage: Stage) -> "Task":
+        """The same task, with the `example` and the `costs` of that stage."""
+        other = copy.copy(self)
+        other.stage = stage
+        return other
 
     # The examples.
 

@@ -15,6 +15,8 @@ from jaxtyping import Array
 
 from siglip_jax import sharding
 from siglip_jax.capacity.costs import Stack
+from siglip_jax.config.length import count_steps, stages_of
+from siglip_jax.data.examples import ExampleMaker
 from siglip_jax.data.records import Source
 from siglip_jax.data.tokenizer import Tokenizer, check_captions_survive
 from siglip_jax.data.training_set import TrainingSet
@@ -32,10 +34,11 @@ from siglip_jax.storage.description import Description
 from siglip_jax.storage.models import open_model
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.storage.stored_model import StoredModel
-from siglip_jax.tasks import blueprint
+from siglip_jax.tasks import blueprint, distillation
 from siglip_jax.tasks.base import Origin, Task
 from siglip_jax.tasks.freezing import backward_depth, configured_freezing
 from siglip_jax.tasks.initial import initial_params
+from siglip_jax.tasks.sizes import Sizes
 from siglip_jax.tiling import default_tile_size
 from siglip_jax.training.freezing import Freezing
 from siglip_jax.training.hooks import Batch, BatchTerm, Context, Term
@@ -51,9 +54,12 @@ class Contrastive(Task):
     description: Description
     # The tower that reads each of the batch's two inputs.
     sides: ClassVar[dict[str, str]]
+    reads_settings: tuple[str, ...] = ("stages", "drop_patches")
 
     def setup(self, origin: Origin) -> None:
         config, towers = self.config, list(self.sides.values())
+        scalars = ("bias", config.loss.bias_lr_multiplier), ("log_scale", config.loss.scale_lr_multiplier)
+        self.lr_multipliers = (*self.lr_multipliers, *scalars)
         self.embeddings = tuple(f"{side}_embeddings" for side in self.sides)
         self._precomputed, self._is_new = bool(origin.embedding_dim), not origin.resumed
         if origin.resumed:
@@ -94,7 +100,9 @@ class Contrastive(Task):
         if tower == "image" and self.preprocessing:
             inputs = self.preprocessing.normalise(inputs)
         keys = fold_keys(batch["key"], _DROPOUT + list(self.sides).index(side))
-        return context.module.bind({"params": context.params}).encode(tower, inputs, output, train=True, keys=keys)
+        kept = {"kept": batch[f"{side}_patches"]} if f"{side}_patches" in batch else {}
+        bound = context.module.bind({"params": context.params})
+        return bound.encode(tower, inputs, output, train=True, keys=keys, any_size=True, **kept)
 
     def embed(self, name: str, batch: Batch, context: Context) -> Array:
         if name not in self.embeddings:
@@ -132,10 +140,13 @@ class Contrastive(Task):
         return infonce_loss(images, others, _scalars(context)["scale"], **self._loss_options(context))
 
     def _loss_options(self, context: Context) -> dict[str, Any]:
+        keys = ("image_keys", "text_keys") if self.config.loss.mask_duplicates else ()
+        return {key: context.batch.get(key) for key in keys} | self._tiling(context)
+
+    def _tiling(self, context: Context) -> dict[str, Any]:
         settings, mesh = self.config.loss, context.compute.mesh
-        keys = {key: context.batch.get(key) for key in ("image_keys", "text_keys")} if settings.mask_duplicates else {}
         tile_size = settings.tile_size or default_tile_size(sharding.platform_of(mesh) if mesh else None)
-        return keys | {"mesh": mesh, "precision": settings.precision, "tile_size": tile_size}
+        return {"mesh": mesh, "precision": settings.precision, "tile_size": tile_size}
 
     def constrain(self, trained: Tree) -> Tree:
         if (cap := self.config.loss.max_scale) and "log_scale" in trained:
@@ -146,11 +157,12 @@ class Contrastive(Task):
         return {"scale": jnp.exp(params["log_scale"])} | ({"bias": params["bias"]} if "bias" in params else {})
 
     def costs(self, trained: Tree) -> dict[str, Any]:
-        architecture = self.description.architecture
+        architecture, sizes = self.description.architecture, self._sizes
         stacks = tuple(
             Stack.of(
-                architecture.towers[tower],
+                sizes.towers[tower],
                 architecture.embed_dim,
+                dropped=sizes.dropped_patches if tower == "image" else 0,
                 embedding=name,
                 trained_depth=backward_depth(trained.get(tower, {}), architecture.towers[tower].depth),
                 is_trained=tower in trained,
@@ -162,11 +174,27 @@ class Contrastive(Task):
         return {"stacks": stacks, "embed_dim": architecture.embed_dim, "loss_sweeps": sweeps}
 
     def identity(self) -> tuple[Any, ...]:
-        return type(self), self.description, self.config.loss, self._precomputed
+        # The first scale and bias are in the weights, and not in the step.
+        loss = dataclasses.replace(self.config.loss, initial_scale=1, initial_bias=None)
+        return type(self), self.description, loss, self._precomputed
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes.of(self.description.architecture, self.stage, reads_pixels=not self._precomputed)
 
     def example(self) -> Batch:
         embedding = jax.ShapeDtypeStruct((self.description.architecture.embed_dim,), jnp.float32)
-        return super().example() | ({"image": embedding} if self._precomputed else {})
+        return self._sizes.example(super().example() | ({"image": embedding} if self._precomputed else {}))
+
+    def examples(self, data: TrainingSet, context: Context, between_batches: Callable[[], None]) -> ExampleMaker:
+        whole, makers = self._with_teacher(super().examples(data, context, between_batches)), []
+        for last, stage in stages_of(self.config, count_steps(self.config, data.size)).items():
+            sizes = Sizes.of(self.description.architecture, stage, reads_pixels=not self._precomputed)
+            makers.append((last * self.config.batch_size, sizes.maker(whole)))
+        return dataclasses.replace(makers[-1][1], earlier=makers[:-1])
+
+    def _with_teacher(self, maker: ExampleMaker) -> ExampleMaker:
+        return maker
 
     def model(self, context: Context, between_batches: Callable[[], None]) -> DualEncoderModel:
         return DualEncoderModel(
@@ -180,6 +208,35 @@ def _scalars(context: Context) -> dict[str, Any]:
 
 class ImageText(Contrastive):
     sides: ClassVar[dict[str, str]] = {"image": "image", "text": "text"}
+    reads_settings = (*Contrastive.reads_settings, "distill")
+
+    def setup(self, origin: Origin) -> None:
+        super().setup(origin)
+        dims = {"student_dim": self.description.architecture.embed_dim, "data_dim": origin.embedding_dim}
+        self._teacher = distillation.Teacher(self.config, origin.resumed, **dims) if self.config.distill.is_on else None
+
+    def terms(self) -> Sequence[Term]:
+        return [*super().terms(), *(self._teacher.terms(self.embeddings, self._tiling) if self._teacher else ())]
+
+    def embed(self, name: str, batch: Batch, context: Context) -> Array:
+        if self._teacher and name in distillation.OUTPUTS:
+            return self._teacher.embed(distillation.OUTPUTS[name], batch, context)
+        return super().embed(name, batch, context)
+
+    def parts_of(self, name: str) -> Sequence[str] | None:
+        return [] if name in distillation.OUTPUTS else super().parts_of(name)
+
+    def costs(self, trained: Tree) -> dict[str, Any]:
+        return self._teacher.costs(super().costs(trained)) if self._teacher else super().costs(trained)
+
+    def signature(self) -> dict[str, Any]:
+        return self._teacher.signature if self._teacher else {}
+
+    def example(self) -> Batch:
+        return super().example() | (self._teacher.example() if self._teacher else {})
+
+    def _with_teacher(self, maker: ExampleMaker) -> ExampleMaker:
+        return dataclasses.replace(maker, teacher=self._teacher.inputs(maker.data)) if self._teacher else maker
 
     @property
     def text_length(self) -> int:
@@ -195,6 +252,8 @@ class ImageText(Contrastive):
 
     def check(self, data: TrainingSet) -> None:
         super().check(data)
+        if self._teacher:
+            self._teacher.check(data)
         if not self._is_new:
             return
         source, architecture, start = data.parts[0].source, self.description.architecture, self._start

@@ -1,6 +1,8 @@
-"""Reads the config's `freeze` section for a model with towers."""
+"""Reads the config's `freeze` section and `optimizer.layer_decay` for a model with towers."""
 
 from collections.abc import Iterable
+
+import numpy as np
 
 from siglip_jax import trees
 from siglip_jax.config.schema import FreezeConfig
@@ -28,6 +30,20 @@ def configured_freezing(config: FreezeConfig, shapes: Tree, *, also: Iterable[st
 
 def _count_layers(tower: Tree) -> int:
     return min((leaf.shape[0] for leaf in trees.by_name(tower.get("blocks", {})).values()), default=0)
+
+
+def layer_rates(decay: float, trained: Tree) -> dict[str, np.ndarray]:
+    """Factors on the learning rate, as in BEiT: `decay` for a tower's top layer, and once more for each step down."""
+    rates = {}
+    for name, array in trees.by_name(trained).items() if decay != 1 else ():
+        tower, part, *_ = f"{name}/".split("/")
+        if part == "blocks":  # Frozen layers are the lowest, so those that train end at the top.
+            rates[name] = decay ** np.arange(len(array), 0, -1).reshape(-1, *[1] * (array.ndim - 1))
+        elif part in _BELOW_BLOCKS:
+            rates[name] = np.array(decay ** (_count_layers(trained[tower]) + 1))
+    if decay != 1 and not rates:
+        raise UserError("optimizer.layer_decay is for the layers of a tower, and this run trains none. Unset it.")
+    return {name: rate.astype(np.float32) for name, rate in rates.items()}
 
 
 def backward_depth(trained: Tree, depth: int) -> int:

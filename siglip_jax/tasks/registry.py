@@ -14,6 +14,7 @@ from siglip_jax.errors import UserError
 from siglip_jax.models.compute import Compute
 from siglip_jax.storage.models import open_model
 from siglip_jax.storage.run_folder import RunFolder
+from siglip_jax.tasks import distillation
 from siglip_jax.tasks.base import Origin, Task
 from siglip_jax.tasks.caption.task import Caption
 from siglip_jax.tasks.contrastive import ImageText, SimClr
@@ -61,6 +62,8 @@ def hooks_of(config: TrainConfig, resumed: RunFolder | None = None) -> Hooks:
         helpers[name] = open_model(
             resumed.helpers / name if resumed else model.value if isinstance(model, Code) else model
         )
+    if teacher := distillation.open_teacher(config, resumed):
+        helpers[distillation.HELPER] = teacher
     transform = config.optimizer.transform and config.optimizer.transform.value
     if transform is not None and not isinstance(transform, optax.GradientTransformation):
         raise UserError(f"The optimizer must be an Optax transformation, such as optax.trace(0.9), not {transform!r}.")

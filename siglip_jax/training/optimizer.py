@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,32 +14,14 @@ from siglip_jax import trees
 from siglip_jax.config.schema import Multipliers, OptimizerConfig
 from siglip_jax.errors import UserError
 from siglip_jax.training.freezing import check_patterns
+from siglip_jax.training.muon import muon
 
 
-def _muon(config: OptimizerConfig) -> optax.GradientTransformation:
-    """Each layer of a stack is orthogonalised alone."""
-    last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-
-    def labels(params: trees.Tree) -> trees.Tree:
-        named = trees.by_name(params).items()
-        return trees.from_names(
-            {name: "muon" if x.ndim > 1 and re.fullmatch(config.muon_pattern, name) else "adam" for name, x in named}
-        )
-
-    orthogonal = optax.contrib.scale_by_muon(
-        beta=config.beta1, weight_dimension_numbers=lambda updates: jax.tree.map(lambda _: last_two, updates)
-    )
-    # This gives the update about the size of Adam's, so one learning rate serves both.
-    like_adam = optax.stateless_with_tree_map(lambda update, _: 0.2 * math.sqrt(max(update.shape[-2:])) * update)
-    both = {"muon": optax.chain(orthogonal, like_adam), "adam": optax.scale_by_adam(config.beta1, config.beta2)}
-    return optax.partition(both, labels)
-
-
-def _direction(config: OptimizerConfig) -> optax.GradientTransformation:
+def _direction(config: OptimizerConfig, precision: str | None) -> optax.GradientTransformation:
     if config.name == "adamw":
         return optax.scale_by_adam(config.beta1, config.beta2)
     if config.name == "muon":
-        return _muon(config)
+        return muon(config, precision)
     if config.name == "lion":
         return optax.scale_by_lion(config.beta1, config.beta2)
 
@@ -91,23 +74,26 @@ def make_optimizer(
     shapes: trees.Tree,
     direction: optax.GradientTransformation | None = None,
     lr_multipliers: Multipliers = (),
+    rate_factors: Mapping[str, Any] | None = None,
+    precision: str | None = "highest",
 ) -> optax.GradientTransformation:
     """Gives the direction to subtract. The learning rate is applied outside, so a skipped step keeps the schedule."""
     for field in ("decay_multipliers", "lr_multipliers"):
         if getattr(config, field) != getattr(OptimizerConfig(), field):
             check_patterns(f"optimizer.{field}", dict(getattr(config, field)), trees.by_name(shapes))
 
-    if config.name == "muon":
+    if config.muon_pattern != OptimizerConfig.muon_pattern:
         check_patterns("optimizer.muon_pattern", [config.muon_pattern], trees.by_name(shapes))
 
     def decay_and_scale(updates: Any, params: Any) -> Any:
+        rates = trees.by_name(_factors((*config.lr_multipliers, *lr_multipliers), params, default=1.0))
         return jax.tree.map(
             lambda update, param, decay, rate: rate * (update + config.weight_decay * decay * param),
             updates,
             params,
             _factors(config.decay_multipliers, params, default=0.0),
-            _factors((*config.lr_multipliers, *lr_multipliers), params, default=1.0),
+            trees.from_names({name: rate * (rate_factors or {}).get(name, 1) for name, rate in rates.items()}),
         )
 
     clip = optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity()
-    return optax.chain(clip, direction or _direction(config), optax.stateless(decay_and_scale))
+    return optax.chain(clip, direction or _direction(config, precision), optax.stateless(decay_and_scale))

@@ -17,15 +17,21 @@ class Schedule:
     kind: str = "cosine"
 
     @classmethod
-    def of(cls, config: OptimizerConfig, steps: int, batch_size: int) -> "Schedule":
-        total = steps * batch_size
-        warmup = _fraction("warmup", config.warmup, total)
+    def of(cls, config: OptimizerConfig, steps: int, batch_size: int, planned_steps: int | None = None) -> "Schedule":
+        """In a run that has grown beyond `planned_steps`, the warm-up keeps the length that it had."""
+        total, planned = steps * batch_size, planned_steps or steps
+        warmup = _fraction("warmup", config.warmup, planned * batch_size) * (planned / steps)
         cooldown = _fraction("cooldown", config.cooldown, total) if config.schedule in ("wsd", "rsqrt") else 0.0
         if warmup + cooldown > 1:
             raise UserError("optimizer.warmup and optimizer.cooldown together are longer than the run. Lower either.")
         if config.schedule == "rsqrt" and not warmup:
             raise UserError("optimizer.schedule=rsqrt falls from the end of the warm-up, so it needs optimizer.warmup.")
         return cls(steps=steps, peak=config.learning_rate, warmup=warmup, cooldown=cooldown, kind=config.schedule)
+
+    @property
+    def last_before_cooldown(self) -> int | None:
+        """The last step whose rate would be the same in any longer run. A cosine has none."""
+        return None if self.kind == "cosine" else math.floor(self.steps * (1 - self.cooldown) + 0.5)
 
     def __call__(self, step: int) -> float:
         """`step` counts from 1. The curve is read at the middle of its examples, so no step has a rate of zero."""

@@ -35,7 +35,10 @@ class Hardware:
 
 def compute_on(config: TrainConfig, mesh: Mesh, remat: Remat = "none") -> Compute:
     compute = Compute.on(mesh, dtype=config.compute.dtype, fused_attention=config.compute.fused_attention)
-    return dataclasses.replace(compute, remat=remat, unroll=remat == "none")
+    residual: str = config.compute.residual_dtype
+    if residual == "auto":
+        residual = compute.dtype if sharding.platform_of(mesh) == "gpu" else "float32"
+    return dataclasses.replace(compute, residual_dtype=residual, remat=remat, unroll=remat == "none")
 
 
 def choose_execution(config: TrainConfig, workload: Workload, hardware: Hardware) -> Execution:

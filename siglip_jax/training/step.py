@@ -14,14 +14,17 @@ from flax import serialization
 from siglip_jax import files, sharding, trees
 from siglip_jax.capacity.costs import Workload, passes
 from siglip_jax.config.code import Code
+from siglip_jax.config.length import stages_of
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
 from siglip_jax.models.compute import Compute, Remat
+from siglip_jax.training import averaging
 from siglip_jax.training.gradient import Gradient
 from siglip_jax.training.hooks import Batch, Context, Helper, Hooks
 from siglip_jax.training.host_feed import HostFedStep, light_fields
 from siglip_jax.training.loss import Loss, Values
 from siglip_jax.training.microbatches import Replicas
+from siglip_jax.training.muon import muon_flops
 from siglip_jax.training.objective import Objective
 from siglip_jax.training.optimizer import make_optimizer, response
 from siglip_jax.training.overlap import overlap_options
@@ -51,6 +54,14 @@ class Fixed(NamedTuple):
     helpers: dict[str, Tree]
 
 
+class Phase(NamedTuple):
+    """The steps up to `last`, whose rows have the shapes of `example`."""
+
+    last: int
+    example: Batch
+    workload: Workload
+
+
 @functools.lru_cache(maxsize=16)
 def _steps_like(decisive: Hashable) -> dict[str, Any]:
     """Runs that differ only in seed, data and schedule, as a sweep's do, share one traced step."""
@@ -62,21 +73,29 @@ class Trainer:
 
     def __init__(self, config: TrainConfig, objective: Objective, hooks: Hooks, steps: int, hardware: Hardware) -> None:
         self.config, self.objective, self.hooks, self.steps = config, objective, hooks, steps
-        self.loss, self.states = (
-            Loss(objective, (*objective.terms(), *hooks.terms)),
-            (*objective.states(), *hooks.states),
-        )
+        self.loss = Loss(objective, (*objective.terms(), *hooks.terms))
         self.shapes, self.freezing = objective.shapes(), objective.freezing()
+        self.states = (*objective.states(), *hooks.states)
+        if decay := config.optimizer.ema_decay:
+            self.states += (averaging.weight_average(decay, self.freezing),)
         trained, frozen = jax.eval_shape(self.freezing.split, self.shapes)
         if not trained:
             raise UserError("Every parameter is frozen, so there is nothing to train. Loosen the freeze section.")
-        self.optimizer = make_optimizer(config.optimizer, self.shapes, hooks.optimizer, objective.lr_multipliers)
-        self.schedule = Schedule.of(config.optimizer, steps, config.batch_size)
+        precision = compute_on(config, hardware.make_mesh(fsdp=1)).precision
+        rates = objective.lr_multipliers, objective.rate_factors(trained)
+        self.optimizer = make_optimizer(config.optimizer, self.shapes, hooks.optimizer, *rates, precision)
+        self.schedule = Schedule.of(config.optimizer, steps, config.batch_size, config.planned_steps)
         self._helpers = {name: helper.description for name, helper in hooks.helpers.items()}
         state = TrainState(trained, *jax.eval_shape(self._initial_state, trained, frozen))
         fixed = Fixed(frozen, {name: helper.shapes for name, helper in hooks.helpers.items()})
         self._check_names()
-        self.workload = self._workload(state, fixed, hardware)
+        staged = {last: objective.at_stage(stage) for last, stage in stages_of(config, steps).items()}
+        self.phases = [
+            Phase(last, own.example(), self._workload(own, state, fixed, hardware)) for last, own in staged.items()
+        ]
+        # One layout serves the whole run.
+        self._largest = max(self.phases, key=lambda phase: phase.workload.flops_per_example)
+        self.workload = self._largest.workload
         self.execution = choose_execution(config, self.workload, hardware)
         self.passes = passes(self.workload, self.execution)
         self.mesh = hardware.make_mesh(fsdp=self.execution.fsdp)
@@ -85,12 +104,9 @@ class Trainer:
         self._state_shardings = sharding.state_shardings(state, self.mesh)
         self._jit = functools.partial(jax.jit, compiler_options=overlap_options(self.mesh))
         self._results = self._state_shardings, sharding.replicated(self.mesh)
-        self.step: Any = (
-            self._host_fed_step()
-            if self.execution.host_fed
-            else self._jit(self._step, donate_argnums=0, out_shardings=self._results)
-        )
-        self.is_custom = hooks.change_the_step or isinstance(config.task, Code)
+        self.step: Any = self._jit(self._step, donate_argnums=0, out_shardings=self._results)
+        self._host_fed = {own.last: self._host_fed_step(own) for own in self.phases if self.execution.host_fed}
+        self.is_custom = hooks.change_the_step or isinstance(config.task, Code) or bool(objective.signature())
         if self.is_custom:
             for program, arguments in self.programs():
                 program.trace(*arguments)  # A mistake in a term shows before anything is written.
@@ -101,8 +117,11 @@ class Trainer:
             decisive = objective.identity(), self.freezing, unscheduled, config.batch_size, self.execution, self.compute
             self.step = _steps_like(decisive).setdefault("step", self.step)
 
-    def _host_fed_step(self) -> HostFedStep:
-        state, fixed, rows, *_, step = self.abstract_arguments()
+    def phase_of(self, step: int) -> Phase:
+        return next(phase for phase in self.phases if step <= phase.last)
+
+    def _host_fed_step(self, phase: Phase) -> HostFedStep:
+        state, fixed, rows, *_, step = self.abstract_arguments(phase)
         return HostFedStep(
             self.loss,
             lambda given: self._gradient(*given),
@@ -122,8 +141,9 @@ class Trainer:
 
     def programs(self) -> list[tuple[Any, Any]]:
         """The step's compiled functions, each with the shapes of its arguments."""
-        arguments = self.abstract_arguments()
-        return self.step.programs(arguments[3:5]) if self.execution.host_fed else [(self.step, arguments)]
+        if not self.execution.host_fed:
+            return [(self.step, self.abstract_arguments(phase)) for phase in self.phases]
+        return [own for step in self._host_fed.values() for own in step.programs(self.abstract_arguments()[3:5])]
 
     def take_step(
         self, state: TrainState, fixed: Fixed, feeds: Sequence[Iterator[Batch]], reports: Callable[[], Any], step: int
@@ -132,7 +152,10 @@ class Trainer:
         # Both are arguments, so that runs of any length and rate share one compiled program.
         rate, number = np.float32(self.schedule(step)), np.int32(step)
         if self.execution.host_fed:
-            return self.step((state, fixed, number), *feeds, lambda: (reports(), rate))
+            first, second = feeds
+            return self._host_fed[self.phase_of(step).last](
+                (state, fixed, number), first, second, lambda: (reports(), rate)
+            )
         return self.step(state, fixed, next(feeds[0]), reports(), rate, number)
 
     def _check_names(self) -> None:
@@ -151,7 +174,7 @@ class Trainer:
         if not self.is_custom:
             return {}
         optimizer, stored = self.hooks.optimizer, trees.flat((self.shapes, self.state_shapes))
-        return {
+        return self.objective.signature() | {
             "task's class": type(self.objective).__name__,
             "terms": [f"{term.weight:g} x {term.name}" for term in self.loss.terms],
             "states": [[state.name, state.settings] for state in self.states],
@@ -167,13 +190,14 @@ class Trainer:
             raise UserError(f"The state {empty[0]} holds no array.")
         return self.optimizer.init(trained), jax.tree.map(lambda x: jnp.asarray(x, x.dtype), extra)
 
-    def _workload(self, state: TrainState, fixed: Fixed, hardware: Hardware) -> Workload:
+    def _workload(self, objective: Objective, state: TrainState, fixed: Fixed, hardware: Hardware) -> Workload:
         def context_of(trained: Tree, rest: Any, batch: Batch, remat: Remat) -> Context:
             compute = compute_on(self.config, hardware.make_mesh(fsdp=1), remat)
             return self.context(trained, rest[0], rest[1], 1, batch, dataclasses.replace(compute, mesh=None))
 
-        rows = self._abstract_batch(min(self.config.batch_size, MEASURED_ROWS))
-        costs = self.objective.costs(state.trained) or measured_costs(
+        example, is_muon = objective.example(), self.config.optimizer.name == "muon" and not self.hooks.optimizer
+        rows = _abstract_batch(example, min(self.config.batch_size, MEASURED_ROWS))
+        costs = objective.costs(state.trained) or measured_costs(
             self.loss, context_of, state.trained, (state.extra, fixed), rows
         )
         return Workload(
@@ -181,28 +205,22 @@ class Trainer:
             parameters=trees.count((self.shapes, fixed.helpers)),
             trained_parameters=trees.count(state.trained),
             batch_size=self.config.batch_size,
-            input_bytes=trees.count_bytes(self.objective.example()),
-            light_bytes=trees.count_bytes(light_fields(self.objective.example(), batch_axes=0)),
+            input_bytes=trees.count_bytes(example),
+            light_bytes=trees.count_bytes(light_fields(example, batch_axes=0)),
             largest_table=max((x.size for x in jax.tree.leaves(self.shapes) if x.ndim == 2), default=0),
             state_bytes=trees.count_bytes((state.optimizer, state.extra)),
+            optimizer_flops=is_muon and muon_flops(self.config.optimizer, state.trained),
             splits_by_rows=self.loss.splits_by_rows,
             is_joint=bool(self.loss.example_terms),
         )
 
-    def _abstract_batch(self, rows: int, placement: Any = None) -> Batch:
-        example = self.objective.example()
-        return {
-            name: jax.ShapeDtypeStruct((rows, *row.shape), row.dtype, sharding=placement)
-            for name, row in example.items()
-        }
-
-    def abstract_arguments(self) -> tuple[Any, ...]:
+    def abstract_arguments(self, phase: Phase | None = None) -> tuple[Any, ...]:
         """What `step` takes, as shapes with shardings."""
         rows, everywhere = sharding.row_sharding(self.mesh), sharding.replicated(self.mesh)
         return (
             self.state_shapes,
             self.fixed_shapes,
-            self._abstract_batch(self.config.batch_size // self.feeds[1], rows),
+            _abstract_batch((phase or self._largest).example, self.config.batch_size // self.feeds[1], rows),
             jax.ShapeDtypeStruct((self.mesh.size, len(REPORTED)), jnp.int32, sharding=rows),
             *(jax.ShapeDtypeStruct((), dtype, sharding=everywhere) for dtype in (jnp.float32, jnp.int32)),
         )
@@ -219,8 +237,9 @@ class Trainer:
             optimizer = trees.restructure(
                 read("optimizer", flat) if (flat := trees.flat(shapes.optimizer)) else {}, shapes.optimizer
             )
-            stored = read("state", serialization.to_state_dict(shapes.extra)) if shapes.extra else {}
-            extra = serialization.from_state_dict(shapes.extra, stored)
+            _, like = averaging.as_stored(shapes.trained, shapes.extra)
+            stored = read("state", serialization.to_state_dict(like)) if like else {}
+            trained, extra = averaging.as_trained(trained, serialization.from_state_dict(like, stored))
         else:
             optimizer, extra = jax.jit(self._initial_state, out_shardings=placed[1:])(trained, frozen)
         helpers = {name: helper.read(self.fixed_shapes.helpers[name]) for name, helper in self.hooks.helpers.items()}
@@ -228,8 +247,9 @@ class Trainer:
 
     def checkpoint(self, state: TrainState, fixed: Fixed) -> dict[str, Any]:
         """The items to store."""
-        items = {"optimizer": trees.flat(state.optimizer), "state": serialization.to_state_dict(state.extra)}
-        return {"params": self.join(state.trained, fixed.frozen)} | {name: own for name, own in items.items() if own}
+        weights, extra = averaging.as_stored(state.trained, state.extra)
+        items = {"optimizer": trees.flat(state.optimizer), "state": serialization.to_state_dict(extra)}
+        return {"params": self.join(weights, fixed.frozen)} | {name: own for name, own in items.items() if own}
 
     @functools.cached_property
     def join(self) -> Callable[[Tree, Tree], Tree]:
@@ -247,9 +267,11 @@ class Trainer:
 
     def snapshot(self, state: TrainState, fixed: Fixed, step: int) -> Context:
         """The run between two steps, to evaluate or to draw."""
-        compute = dataclasses.replace(self.compute, remat="none", unroll=False)
+        compute = dataclasses.replace(self.compute, residual_dtype="float32", remat="none", unroll=False)
         context = self.context({}, state.extra, fixed, step, {}, compute)
-        return dataclasses.replace(context, params=self.join(state.trained, fixed.frozen))
+        return dataclasses.replace(
+            context, params=self.join(averaging.as_stored(state.trained, state.extra)[0], fixed.frozen)
+        )
 
     def _gradient(self, state: TrainState, fixed: Fixed, step: Any) -> Gradient:
         def context_of(trained: Tree, rows: Batch) -> Context:
@@ -300,6 +322,12 @@ class Trainer:
         return jax.tree.map(
             functools.partial(jnp.where, applied), TrainState(trained, optimizer_state, extra), state
         ), metrics
+
+
+def _abstract_batch(example: Batch, rows: int, placement: Any = None) -> Batch:
+    return {
+        name: jax.ShapeDtypeStruct((rows, *row.shape), row.dtype, sharding=placement) for name, row in example.items()
+    }
 
 
 def _like(old: Any, new: Any, name: str) -> Any:

@@ -201,6 +201,17 @@ def test_a_muon_run_resumes_bit_for_bit(tiny, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, siglip_jax.read_checkpoint(tmp_path), whole)
 
 
+def test_layers_and_scalars_move_at_their_own_rates():
+    changes = {"optimizer.layer_decay": 0.5, "freeze.text_layers": 1, "optimizer.weight_decay": 0}
+    trainer = make_trainer(**changes | {"loss.bias_lr_multiplier": 30, "optimizer.name": "lion"})
+    ones = optax.tree.ones_like(start(trainer)[0].trained)
+    found = trees.by_name(trainer.optimizer.update(ones, trainer.optimizer.init(ones), ones)[0])
+    assert found["image/blocks/mlp/up/kernel"][:, 0, 0].tolist() == [0.25, 0.5]
+    assert found["text/blocks/mlp/up/bias"][:, 0].tolist() == [0.5]
+    rates = {"image/positions": 0.125, "image/pool/probe": 1, "text/final_norm/bias": 1, "bias": 30, "log_scale": 1}
+    assert {name: found[name].mean() for name in rates} == rates
+
+
 def small_tree(seed):
     rng = np.random.default_rng(seed)
     return {"image": {"kernel": np.float32(rng.normal(size=(40, 32))), "bias": np.float32(rng.normal(size=32))}}
