@@ -1,6 +1,8 @@
 """Measures this project beside open_clip and transformers, on the GPU if there is one.
 
 python -m benchmarks [--peer-python PYTHON] [PART ...]
+
+The part `gpu` is all that only a GPU shows, in under ten minutes.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +25,7 @@ from benchmarks.measuring import print_table
 from tests import samples
 
 RELEASED, GENERATOR = "google/siglip-base-patch16-224", "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SPEED_KEYS = "examples_per_second", "data_wait", "mfu"
 REUSE = {"reuse_memory": True}  # What the `siglip` command does to the C library's allocator.
 
 
@@ -29,6 +33,20 @@ class Benchmarks:
     def __init__(self, arena: Arena, folder: Path, *, on_gpu: bool, compiled: bool) -> None:
         self._arena, self._folder, self._on_gpu, self._compiled = arena, folder, on_gpu, compiled
         self._config = "siglip_b16" if on_gpu else "bench_tiny"
+
+    def gpu(self) -> None:
+        """The GPU's tests, the step beside compiled open_clip, the losses, and a real run."""
+        environment = os.environ | {"JAX_PLATFORMS": "cuda"} if self._on_gpu else None
+        with subprocess.Popen(
+            [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"], env=environment
+        ) as tests:
+            self._weights()
+            self._shards()
+        self._step(self._peers("open_clip", label=", torch.compile", compiled=True))
+        self.train()
+        self.losses()
+        if tests.returncode:
+            sys.exit("The GPU's tests failed.")
 
     def losses(self) -> None:
         batch = 32_768 if self._on_gpu else 8192
@@ -39,6 +57,9 @@ class Benchmarks:
                 "dense in JAX": ("in_jax.loss", work | {"dense": True}),
                 "open_clip": ("in_torch.loss", work),
             }
+            # A GPU's peers compute in TF32, which is our "default".
+            for precision in ("high", "default") * self._on_gpu:
+                entries[f"ours, precision={precision}"] = "in_jax.loss", work | {"precision": precision}
             if name == "sigmoid":
                 entries["open_clip, chunk_size=1024"] = "in_torch.loss", work | {"chunk_size": 1024}
                 entries["three bare products"] = "in_jax.three_products", {"batch": batch}
@@ -63,23 +84,70 @@ class Benchmarks:
             subprocess.run(command, check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
         return str(folder)
 
-    def step(self) -> None:
-        work = {"batch": 256, "weights": self._weights()}
+    @property
+    def _step_work(self) -> dict[str, Any]:
+        # A GPU slows down as it gets hot, so it takes several steps in a row.
+        return {"batch": 256, "weights": self._weights(), "steps": 10 if self._on_gpu else 1}
+
+    def _peers(self, *libraries: str, label: str = "", **settings: bool) -> dict[str, Entry]:
+        return {
+            f"{name}{label}": ("in_torch.step", self._step_work | settings | {"library": name}) for name in libraries
+        }
+
+    def _step(self, peers: dict[str, Entry]) -> None:
         # "none" is what the default chooses, when it has the whole card.
-        ours = {"ours": ("in_jax.step", work | REUSE | {"config": self._config, "remat": "none"})}
+        work = self._step_work | REUSE | {"config": self._config, "remat": "none"}
+        title, entries = f"training step, {self._config}, batch 256", {"ours": ("in_jax.step", work)} | peers
+        self._arena._replace(share=0.35).compare(title, entries, 256 * work["steps"])
 
-        def peers(*libraries: str, label: str = "", **settings: bool) -> dict[str, Entry]:
-            return {f"{name}{label}": ("in_torch.step", work | settings | {"library": name}) for name in libraries}
-
+    def step(self) -> None:
         both = "open_clip", "transformers"
         # As many at a time as fit in memory.
-        groups = [peers(*both, label=", torch.compile", compiled=True)] * self._compiled
+        groups = [self._peers(*both, label=", torch.compile", compiled=True)] * self._compiled
         if self._on_gpu:
-            groups += map(peers, both)
+            groups += map(self._peers, both)
         else:
-            groups.append(peers(*both) | peers("open_clip", label=", with our allocator setting", **REUSE))
+            groups.append(self._peers(*both) | self._peers("open_clip", label=", with our allocator setting", **REUSE))
         for group in groups:
-            self._arena._replace(share=0.35).compare(f"training step, {self._config}, batch 256", ours | group, 256)
+            self._step(group)
+
+    def _shards(self) -> str:
+        """JPEGs a little larger than the model reads, as img2dataset writes them. There are too many to be cached."""
+        side, size = (256, 2048) if self._on_gpu else (80, 1024)
+        if not (folder := self._folder / "shards").exists():
+            folder.mkdir()
+            pictures = [samples.encoded(photo, "JPEG", quality=90) for photo in inputs.photos(128, side)]
+            for shard in range(16):
+                rows = list(enumerate(inputs.captions(16 * size)))[shard::16]
+                # Bytes after a JPEG's end make it another picture to the loader.
+                members = [((f"{n}.jpg", pictures[n % 127] + str(n).encode()), (f"{n}.txt", text)) for n, text in rows]
+                samples.write_tar(folder / f"{shard}.tar", [member for pair in members for member in pair])
+        return f"{folder}/{{0..15}}.tar"
+
+    def train(self) -> None:
+        """What `siglip train` itself reports, reading JPEG shards. On a CPU it takes turns with a peer's bare step."""
+        steps, every = (200, 10) if self._on_gpu else (10, 1)
+        changes = {"data.train": self._shards(), "data.shuffle_buffer": 8192, "data.lanes": 16, "log_every": every}
+        changes |= {
+            "batch_size": 256,
+            "total_examples": 256 * steps,
+            "optimizer.name": "adamw",
+            "optimizer.warmup": 0.1,
+        }
+        changes["data.tokenizer_examples"] = 1024
+        rows = []
+        for round_ in range(1 if self._on_gpu else self._arena.rounds):
+            run, began = self._folder / f"train-{round_}", time.perf_counter()
+            _siglip("train", self._config, f"--workdir={run}", *samples.flags(changes))
+            seconds, logged = time.perf_counter() - began, samples.read_jsonl(run / "metrics.jsonl")[2:]
+            speed, wait, mfu = (np.median([row.get(key, np.nan) for row in logged]) for key in _SPEED_KEYS)
+            rows.append([f"{speed:,.1f}", f"{wait:.1%}", f"{mfu:.1%}" if self._on_gpu else "-", f"{seconds:.0f}", "-"])
+            if not self._on_gpu and (peer := self._arena.run(self._peers("transformers"))["transformers"]):
+                rows[-1][-1] = f"{speed * peer.seconds / 256:.2f}"
+        title = f"siglip train {self._config}, pairs/s"
+        print_table(
+            [title, "data wait", "utilisation", f"seconds for {steps} steps", "/ transformers' bare step"], rows
+        )
 
     def accumulation(self) -> None:
         fits = 256 if self._on_gpu else 32
@@ -215,7 +283,7 @@ def _ask(python: str, code: str) -> str:
 def main() -> None:
     parts = [name for name in vars(Benchmarks) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(parts)}; by default all but largest_batch")
+    parser.add_argument("parts", nargs="*", help=f"of: {', '.join(parts)}; by default all but gpu and largest_batch")
     parser.add_argument("--peer-python", default=sys.executable, help="one that has open_clip_torch[training]")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
@@ -230,7 +298,7 @@ def main() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/shared-xla"
         arena = Arena(args.peer_python, args.rounds, tolerance=1e-3 if device == "cpu" else 5e-2)
         benchmarks = Benchmarks(arena, Path(folder), on_gpu=device != "cpu", compiled=not args.eager_only)
-        for part in args.parts or [part for part in parts if part != "largest_batch"]:
+        for part in args.parts or [part for part in parts if part not in ("gpu", "largest_batch")]:
             getattr(benchmarks, part)()
 
 

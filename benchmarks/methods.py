@@ -9,13 +9,11 @@ budgets on whatever devices it has, which changes no result, and prints a table 
 import argparse
 import json
 import os
-import statistics
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
-
-import numpy as np
 
 import siglip_jax
 from benchmarks.measuring import print_table
@@ -110,8 +108,7 @@ def main() -> None:
             path.write_text(json.dumps(tuned(every[name] | {"total_examples": budgets[name]}, rates, args.metric)))
     found = {name: json.loads(path.read_text()) for name in every if (path := args.out / f"{name}.json").exists()}
     rows = [
-        [name, f"{budgets[name]:,}", f"{own['rate']:.2g}", f"{np.mean(own['scores']):.3f}"]
-        + [f"{statistics.stdev(own['scores']):.3f}"]
+        [name, f"{budgets[name]:,}", f"{own['rate']:.2g}", *(f"{of(own['scores']):.3f}" for of in (fmean, stdev))]
         for name, own in found.items()
     ]
     print_table(["method", "examples", "rate", args.metric, "standard deviation"], rows)

@@ -107,7 +107,7 @@ class Race(NamedTuple):
         options = {"train-data": self.folder / f"{self.train}.tsv", "val-data": self.folder / f"{self.test}.tsv"}
         options |= {"model": f"local-dir:{self.folder}/model-{self.train}", "logs": work, "name": "run", "seed": seed}
         options |= {"batch-size": BATCH, "epochs": epochs, "lr": setting.rate, "warmup": epochs * steps // 10}
-        options |= {"wd": 0.1, "beta2": 0.95, "grad-clip-norm": 1, "precision": "fp32", "workers": 0}
+        options |= {"wd": 0.1, "beta1": 0.9, "beta2": 0.95, "grad-clip-norm": 1, "precision": "fp32", "workers": 0}
         options |= {"val-frequency": epochs, "save-frequency": epochs, "aug-cfg": "scale=(1.0,1.0)"}
         device = "cuda" if shutil.which("nvidia-smi") else "cpu"
         flags = (f"--{name}={value}" for name, value in options.items())

@@ -1,5 +1,6 @@
 """This project, and the dense losses in JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,10 +27,9 @@ DENSE = {
     "sigmoid": lambda x, y: jax.nn.softplus((1 - 2 * jnp.eye(len(x))) * (10 * x @ y.T - 10)).sum() / len(x),
     "infonce": _dense_infonce,
 }
-# On a GPU, "default" is TF32, as for the peers.
 TILED = {
-    "sigmoid": lambda x, y: sigmoid_loss(x, y, 10.0, -10.0, precision="default"),
-    "infonce": lambda x, y: infonce_loss(x, y, 10.0, precision="default"),
+    "sigmoid": lambda x, y, precision: sigmoid_loss(x, y, 10.0, -10.0, precision=precision),
+    "infonce": lambda x, y, precision: infonce_loss(x, y, 10.0, precision=precision),
 }
 
 
@@ -37,9 +37,10 @@ def device_peak_mib() -> float:
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 2**20
 
 
-def loss(name: str, batch: int, dense: bool = False) -> Work:
+def loss(name: str, batch: int, dense: bool = False, precision: str = "highest") -> Work:
     x, y = map(jnp.asarray, inputs.embeddings(batch))
-    gradient = jax.jit(jax.value_and_grad((DENSE if dense else TILED)[name], (0, 1)))
+    function = DENSE[name] if dense else functools.partial(TILED[name], precision=precision)
+    gradient = jax.jit(jax.value_and_grad(function, (0, 1)))
 
     def work() -> Any:
         value, gradients = gradient(x, y)
@@ -56,7 +57,12 @@ def three_products(batch: int) -> Work:
 
 
 def step(
-    config: str, batch: int, microbatch: int | None = None, weights: str | None = None, remat: str = "auto"
+    config: str,
+    batch: int,
+    microbatch: int | None = None,
+    weights: str | None = None,
+    remat: str = "auto",
+    steps: int = 1,
 ) -> Work:
     from siglip_jax.experiments.planning import trainer_without_data
     from siglip_jax.tasks.run import local_hardware
@@ -75,12 +81,15 @@ def step(
         {"image": pixels, "text": ids, "key": np.zeros((batch, 2), np.uint32)}, sharding.row_sharding(trainer.mesh)
     )
 
+    rest = np.zeros((trainer.mesh.size, 3), np.int32), np.float32(1e-5), np.int32(1)
+
     def work() -> Any:
         nonlocal state
-        state, metrics = trainer.step(
-            state, fixed, rows, np.zeros((trainer.mesh.size, 3), np.int32), np.float32(1e-5), np.int32(1)
-        )
-        return jax.block_until_ready([metrics["loss"], metrics["grad_norm"]])
+        results = []
+        for _ in range(steps):
+            state, metrics = trainer.step(state, fixed, rows, *rest)
+            results.append([metrics["loss"], metrics["grad_norm"]])
+        return jax.block_until_ready(results)[0]
 
     return work
 

@@ -107,7 +107,9 @@ def _as_open_clip(source: Any) -> Any:
     return model
 
 
-def step(library: str, weights: str, batch: int, microbatch: int | None = None, compiled: bool = False) -> Work:
+def step(
+    library: str, weights: str, batch: int, microbatch: int | None = None, compiled: bool = False, steps: int = 1
+) -> Work:
     """With a `microbatch`, the algorithm of open_clip's --accum-freq."""
     import transformers
     from open_clip.loss import SigLipLoss
@@ -138,15 +140,15 @@ def step(library: str, weights: str, batch: int, microbatch: int | None = None, 
                 # Each pass sees the whole loss, so the two scalars take their gradient from the first alone.
                 yield criterion(*map(torch.cat, sides), *(x.detach() if number else x for x in (scale, bias)))
 
-    def work() -> Any:
+    def take_step() -> Any:
         optimizer.zero_grad()
         for value in losses():
             value.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        return [value.item(), norm.item()]
+        return torch.stack([value.detach(), norm])
 
-    return work
+    return lambda: torch.stack([take_step() for _ in range(steps)]).tolist()[0]
 
 
 def embed(model: str, tower: str, count: int) -> Work:
