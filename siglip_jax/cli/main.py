@@ -1,5 +1,7 @@
 """Runs a command: results on standard output, logs on standard error, and no traceback for a user's mistake."""
 
+import gc
+import importlib
 import io
 import json
 import logging
@@ -36,6 +38,17 @@ def _set_up(lasting_workdir: str) -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 
 
+def _import_for_good(module: str) -> None:
+    """Hides what the import makes from the garbage collector, whose passes over it take a tenth of a short command."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+        finally:
+            gc.enable()
+
+
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, dict):
@@ -51,6 +64,8 @@ def main(arguments: list[str] | None = None) -> int:
         parsed = parse(sys.argv[1:] if arguments is None else arguments)
         in_cluster = bool(getattr(parsed, "cluster", None) or getattr(parsed, "coordinator", None))
         _set_up(getattr(parsed, "workdir", "") if in_cluster else "")
+        if "config" not in parsed:  # A config is checked before JAX is imported.
+            _import_for_good("siglip_jax.inference.loading")
         from siglip_jax.cli import commands
 
         if output := commands.run(parsed):

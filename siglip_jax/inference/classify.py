@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.special
 
 from siglip_jax.data.images import ImageLike
 from siglip_jax.data.labels import check_cleaned, checked_templates, cleaned, fill_templates, first_clash
@@ -16,9 +15,9 @@ from siglip_jax.data.sampling import chunks
 from siglip_jax.errors import UserError
 from siglip_jax.inference.dual_encoder import DualEncoderModel, Embeddings
 from siglip_jax.inference.generate import generate
-from siglip_jax.inference.loading import as_dual_encoder
+from siglip_jax.inference.loading import as_dual_encoder, opened
 from siglip_jax.inference.model import unit_vectors
-from siglip_jax.storage.models import ModelLike
+from siglip_jax.storage.models import ModelLike, check_family
 
 # Varied candidates, short enough for a text tower to read whole.
 RESCORING: dict[str, Any] = {"samples": 8, "temperature": 0.8, "max_new_tokens": 40}
@@ -55,6 +54,11 @@ def encode_classes(model: DualEncoderModel, names: Sequence[str], templates: Seq
     return np.concatenate(means)
 
 
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    """SciPy's takes longer to import than one picture takes to classify."""
+    return np.exp(-np.logaddexp(0, -logits))
+
+
 def _ranked(
     model: DualEncoderModel, images: Embeddings, texts: Sequence[str], embeddings: Embeddings, top: int | None = None
 ) -> list[list[Match]]:
@@ -64,7 +68,7 @@ def _ranked(
 
     def matches(cosines: np.ndarray) -> list[Match]:
         logits = scale * cosines.astype(np.float64) + bias
-        alone, among = scipy.special.expit(logits), scipy.special.softmax(logits)
+        alone, among = sigmoid(logits), np.exp(logits - np.logaddexp.reduce(logits))
         return [
             Match(texts[j], float(logits[j]), float(alone[j]) if has_bias else None, float(among[j]))
             for j in np.argsort(-logits, kind="stable")[:top]
@@ -95,8 +99,10 @@ def classify(
         raise UserError(f"top is at least 1, not {top}.")
     labels, templates = _candidates(labels, "labels"), checked_templates(templates)
     check_cleaned(labels)
-    model = as_dual_encoder(model)
-    classes = encode_classes(model, labels, templates)
+    # A MODEL's towers are loaded in turn, so only one is in memory at a time.
+    found = opened(model)
+    classes = encode_classes(as_dual_encoder(found, ["text"]), labels, templates)
+    model = as_dual_encoder(found, ["image"])
     return _ranked(model, model.encode_images(images), labels, classes, top)
 
 
@@ -117,12 +123,14 @@ def rescore(
     if generator is None and (prompt is not None or crops is not None or sampling):
         raise UserError("A prompt and the sampling options go with --generator VLM.")
     captions = _candidates(captions, "captions") if captions or generator is None else []
-    model = as_dual_encoder(model)
+    check_family(found := opened(model), "dual_encoder")
     if generator is not None:
         answers = generate(generator, [image], prompt, crops=crops, **RESCORING | sampling)
         written = (answer.text if answer.finished else _whole_sentences(answer.text) for answer in answers)
         captions = _candidates([*captions, *written], "captions")
-    matches = _ranked(model, model.encode_images([image]), captions, model.encode_texts(captions))[0]
+    embedding = as_dual_encoder(found, ["image"]).encode_images([image])
+    model = as_dual_encoder(found, ["text"])
+    matches = _ranked(model, embedding, captions, model.encode_texts(captions))[0]
     assert model.tokenizer
     if len(best := model.tokenizer([match.text for match in matches[:2]])) == 2 and (best[0] == best[1]).all():
         log.warning("The model reads %r and %r as one text, so neither is better.", matches[0].text, matches[1].text)

@@ -1,6 +1,7 @@
 """A SigLIP or CLIP model that is ready to use."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -22,9 +23,12 @@ from siglip_jax.trees import Tree
 
 Embeddings = Float[np.ndarray, "count dim"]
 _TOWERS = ("image", "text")
+_MAX_ROWS = 64
+# By default the last layer's weights are copied off their stack at the start, into scratch memory that is then cold.
+_COMPILER_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=_COMPILER_OPTIONS)
 def _encode(
     encoder: DualEncoder, preprocessing: Any, tower: str, pooled: bool, params: Tree, inputs: jax.Array
 ) -> jax.Array:
@@ -35,7 +39,7 @@ def _encode(
 
 
 class DualEncoderModel(Model):
-    """Inputs run in batches of one fixed size, so each tower is compiled once."""
+    """Inputs run in batches of one fixed size. On a CPU, a large tower takes a few inputs one at a time instead."""
 
     @classmethod
     def shapes_to_load(cls, shapes: Tree, compute: Compute, towers: Sequence[str]) -> Tree:
@@ -106,9 +110,9 @@ class DualEncoderModel(Model):
 
     def _rows_per_device(self, tower: str) -> int:
         shape = self.description.architecture.towers[tower]
-        # A CPU is at full speed with a few rows, and padding a single photo to more only wastes time.
-        on_cpu = int(np.clip(2**19 // (shape.tokens * shape.width), 1, 64))
-        return self.batch_size or (on_cpu if sharding.platform_of(self.mesh) == "cpu" else 64)
+        # A CPU is at full speed with a few rows.
+        on_cpu = int(np.clip(2**19 // (shape.tokens * shape.width), 1, _MAX_ROWS))
+        return self.batch_size or (on_cpu if sharding.platform_of(self.mesh) == "cpu" else _MAX_ROWS)
 
     def _run(
         self, tower: str, items: Iterable[Any], prepare: Callable[[Sequence[Any]], np.ndarray], pooled: bool = False
@@ -121,8 +125,13 @@ class DualEncoderModel(Model):
         depth = architecture.towers[tower].depth
         encoder = DualEncoder(architecture, self.compute, frozen_layers=(depth, depth))
         encode = functools.partial(_encode, encoder, self.description.preprocessing, tower, pooled, self.params)
-        outputs = []
-        for batch in in_passes(encode, items, prepare, self.mesh, self._rows_per_device(tower)):
+        outputs, rows, items = [], self._rows_per_device(tower), iter(items)
+        if rows < _MAX_ROWS and not self.batch_size and jax.process_count() == 1:
+            # Padding costs as much as real rows, and a row alone costs up to half as much again as one in a batch.
+            few = 2 * rows // 3 * self.mesh.size
+            first = list(itertools.islice(items, few + 1))
+            rows, items = 1 if len(first) <= few else rows, itertools.chain(first, items)
+        for batch in in_passes(encode, items, prepare, self.mesh, rows):
             self.between_batches()
             outputs.append(batch)
         return np.concatenate(outputs) if outputs else np.zeros((0, architecture.embed_dim), np.float32)

@@ -8,8 +8,7 @@ from siglip_jax.storage import saved_model
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.huggingface import vlm
 from siglip_jax.storage.huggingface.dual_encoder import HuggingFaceDualEncoder
-from siglip_jax.storage.huggingface.repository import Repository
-from siglip_jax.storage.run_folder import RunModel, find_run
+from siglip_jax.storage.huggingface.repository import Repository, is_hugging_face
 from siglip_jax.storage.stored_model import StoredModel
 
 _HUGGING_FACE = dict.fromkeys(vlm.KINDS, vlm.HuggingFaceVlm)
@@ -52,8 +51,11 @@ def check_family(model: _Described, family: str | None) -> None:
 
 
 def _open(model: files.PathLike) -> StoredModel:
-    if found := find_run(model):
-        return RunModel(*found)
+    if not is_hugging_face(model):
+        from siglip_jax.storage.run_folder import RunModel, find_run  # Orbax and Grain are slow to import.
+
+        if found := find_run(model):
+            return RunModel(*found)
     if (files.absolute(model) / saved_model.FILE).exists():
         return saved_model.SavedModel(files.absolute(model))
     repository = Repository(model)

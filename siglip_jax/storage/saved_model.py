@@ -15,7 +15,7 @@ from siglip_jax import cluster, files, text, trees
 from siglip_jax.errors import UserError
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.stored_model import StoredModel
-from siglip_jax.storage.tensor_files import open_tensors, tensor_bytes, write_tensors
+from siglip_jax.storage.tensor_files import TensorFile, empty_for_device, tensor_bytes, write_tensors
 from siglip_jax.trees import Tree
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ def save(model: StoredModel, out: files.PathLike) -> epath.Path:
     """To a new or empty folder, or in place of a model that was saved there."""
     folder = files.absolute(out)
     if (folder / FILE).exists():
-        _read_header(folder / FILE, open_tensors(folder / FILE))
+        _read_header(folder / FILE, TensorFile(folder / FILE))
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty, and holds no saved model. Save to a new folder.")
     arrays = trees.by_name(model.read_to_host(model.shapes))
@@ -43,8 +43,8 @@ def save(model: StoredModel, out: files.PathLike) -> epath.Path:
     return folder
 
 
-def _read_header(path: epath.Path, tensors: Any) -> dict[str, Any]:
-    header = text.parse_json((tensors.metadata() or {}).get("siglip_jax", "null"), path)
+def _read_header(path: epath.Path, tensors: TensorFile) -> dict[str, Any]:
+    header = text.parse_json(tensors.metadata.get("siglip_jax", "null"), path)
     if not isinstance(header, dict) or type(header.get("format_version")) is not int:
         raise UserError(f"{path} is not a file as siglip-jax wrote it.")
     if header["format_version"] > FORMAT_VERSION:
@@ -55,7 +55,7 @@ def _read_header(path: epath.Path, tensors: Any) -> dict[str, Any]:
 class SavedModel(StoredModel):
     def __init__(self, folder: epath.Path) -> None:
         self.reference, self._path = str(folder), folder / FILE
-        self._tensors = open_tensors(self._path)
+        self._tensors = TensorFile(self._path)
         header = _read_header(self._path, self._tensors)
         self.description = Description.parse(header.get("description"), f"The description in {self._path}")
         self._checksums = header.get("checksums") or {}
@@ -65,7 +65,7 @@ class SavedModel(StoredModel):
         if not self.description.reads_text:
             return None
         try:
-            definition = tokenizers.Tokenizer.from_buffer(self._tensors.metadata().get("tokenizer", "").encode())
+            definition = tokenizers.Tokenizer.from_buffer(self._tensors.metadata.get("tokenizer", "").encode())
         except ValueError as error:
             raise UserError(f"{self._path} is damaged: its tokenizer cannot be read ({error}).") from None
         return self.description.tokenizer(definition)
@@ -74,11 +74,11 @@ class SavedModel(StoredModel):
         return [str(self._path)]
 
     def read(self, target: Tree) -> Tree:
-        names = set(self._tensors.keys())
-
         def read_array(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-            array = self._tensors.get_tensor(name) if name in names else np.zeros(1)
-            if array.shape != like.shape or zlib.crc32(tensor_bytes(array)) != self._checksums.get(name):
+            array = empty_for_device(jax.ShapeDtypeStruct(like.shape, np.float32))
+            if fits := self._tensors.shapes.get(name) == like.shape:
+                self._tensors.read_into(name, array)
+            if not fits or zlib.crc32(tensor_bytes(array)) != self._checksums.get(name):
                 raise UserError(f"{self._path} is damaged: {name} is not as it was saved.")
             return cluster.from_whole(array.astype(like.dtype, copy=False), like.sharding)
 

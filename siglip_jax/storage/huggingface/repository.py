@@ -8,14 +8,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from siglip_jax import files, text
 from siglip_jax.errors import TransportError, UserError
-from siglip_jax.storage.tensor_files import open_tensors
+from siglip_jax.storage.tensor_files import TensorFile
 
 _HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+
+
+def _is_hub_id(name: str) -> bool:
+    match = _HUB_ID.fullmatch(name)
+    # runs/typo looks like a Hub id, but a name from this disk should not be sent out.
+    return match is not None and not Path(match[1]).is_dir()
+
+
+def is_hugging_face(model: files.PathLike) -> bool:
+    """Whether MODEL is a Hub id, or a folder with a config.json from `transformers`."""
+    if _is_hub_id(os.fspath(model)):
+        return True
+    path = files.absolute(model) / "config.json"
+    config = text.parse_json(path.read_bytes(), path) if path.is_file() else None
+    return isinstance(config, dict) and "model_type" in config
 
 
 class Repository:
@@ -24,9 +38,7 @@ class Repository:
     def __init__(self, model: files.PathLike) -> None:
         self.name, self._folder = os.fspath(model), files.absolute(model)
         self._on_hub = not self._folder.exists()
-        match = _HUB_ID.fullmatch(self.name)
-        # runs/typo looks like a Hub id, but a name from this disk should not be sent out.
-        if self._on_hub and (not match or Path(match[1]).is_dir()):
+        if self._on_hub and not _is_hub_id(self.name):
             raise UserError(
                 f"There is no model at {self.name}. MODEL is a run's folder, or a Hugging Face folder or id."
             )
@@ -105,22 +117,16 @@ class Repository:
             ) from error
 
     @functools.cached_property
-    def _tensor_files(self) -> dict[str, Any]:
-        tensors: dict[str, Any] = {}
-        for path in self.weight_files():
-            opened = open_tensors(path)
-            tensors |= dict.fromkeys(opened.keys(), opened)
-        return tensors
+    def tensor_files(self) -> dict[str, TensorFile]:
+        """By the name of each tensor, the file that holds it."""
+        return {name: file for file in map(TensorFile, self.weight_files()) for name in file.shapes}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._tensor_files.items()}
+        return {name: file.shapes[name] for name, file in self.tensor_files.items()}
 
     def prefix_of(self, ending: str) -> str:
         """The path to the one tensor whose name ends so."""
-        found = [name for name in self._tensor_files if name.endswith(f".{ending}")]
+        found = [name for name in self.tensor_files if name.endswith(f".{ending}")]
         if len(found) != 1:
             raise UserError(f"{self.name} has {len(found)} tensors called {ending}, and its config.json calls for one.")
         return found[0].removesuffix(f".{ending}")
-
-    def tensor(self, name: str) -> np.ndarray:
-        return self._tensor_files[name].get_tensor(name)

@@ -1,6 +1,9 @@
 """Moves tensors between our parameter tree and a checkpoint, in both directions, by one table of names."""
 
+import concurrent.futures
 import dataclasses
+import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Literal
@@ -11,6 +14,7 @@ import numpy as np
 from siglip_jax import cluster, trees
 from siglip_jax.errors import UserError
 from siglip_jax.storage.huggingface.repository import Repository
+from siglip_jax.storage.tensor_files import copy_transposing, empty_for_device
 
 _PACKED = ("query", "key", "value")
 _SUFFIXES = {"kernel": "weight", "scale": "weight", "excess": "weight", "bias": "bias"}
@@ -25,13 +29,13 @@ class Link:
     layout: Literal["same", "transposed", "convolution"] = "same"
     rows: slice = dataclasses.field(default_factory=lambda: slice(None))
 
-    def to_ours(self, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        tensor = tensor[self.rows] if tensor.ndim else tensor
-        if self.layout == "convolution":
-            tensor = tensor.transpose(2, 3, 1, 0)
-        return (tensor.T if self.layout == "transposed" else tensor).reshape(shape)
+    @property
+    def first(self) -> int:
+        """The number of our first element in the tensor."""
+        return (self.rows.start or 0) * math.prod(self.shape[1:])
 
     def to_theirs(self, array: np.ndarray) -> np.ndarray:
+        """A view of our array, with its elements in the tensor's order."""
         if self.layout == "convolution":
             width, channels, side, _ = self.shape
             return array.reshape(side, side, channels, width).transpose(3, 2, 0, 1)
@@ -100,22 +104,28 @@ class Weights:
                 raise UserError(f"{repository.name} {problem}: {', '.join(names[:3])}{more}.")
 
     def read(self, target: trees.Tree) -> trees.Tree:
-        return trees.from_names({name: self._read_array(name, leaf) for name, leaf in trees.by_name(target).items()})
+        def read_layer(link: Link, layer: np.ndarray) -> None:
+            self._repository.tensor_files[link.tensor].read_into(link.tensor, link.to_theirs(layer), link.first)
 
-    def _read_array(self, name: str, target: jax.ShapeDtypeStruct) -> jax.Array:
-        group = self._links[name]
-        layers = np.empty((len(group), target.size // len(group)), target.dtype)
-        for layer, link in zip(layers, group, strict=True):
-            layer[:] = link.to_ours(self._repository.tensor(link.tensor), layer.shape)
-        return cluster.from_whole(layers.reshape(target.shape), target.sharding)
+        def read_array(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+            array = empty_for_device(like)
+            list(pool.map(read_layer, self._links[name], _layers(name, array)))
+            return cluster.from_whole(array, like.sharding)
+
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            return trees.from_names({name: read_array(name, like) for name, like in trees.by_name(target).items()})
+
+
+def _layers(name: str, array: np.ndarray) -> list[np.ndarray]:
+    return list(array) if "/blocks/" in name else [array]
 
 
 def to_tensors(table: Table, params: trees.Tree) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
     arrays = trees.by_name(params)
     for name, group in links(table, params).items():
-        for link, array in zip(group, arrays[name] if "/blocks/" in name else [arrays[name]], strict=True):
+        for link, array in zip(group, _layers(name, arrays[name]), strict=True):
             tensor = tensors.setdefault(link.tensor, np.empty(link.shape, np.float32))
             part = tensor[link.rows] if tensor.ndim else tensor
-            part[...] = link.to_theirs(array).reshape(part.shape)
+            copy_transposing(link.to_theirs(array).reshape(part.shape), part)
     return tensors
