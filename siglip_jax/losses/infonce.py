@@ -78,17 +78,22 @@ def _normalisers_forward(method: Method, images: Array, texts: Array, keys: Keys
     return normalisers, (images, texts, keys, scale, normalisers)
 
 
+def _transposed(tile: Array) -> Array:
+    """On a CPU, a copy: XLA would fold the transpose into the product, which then gets a slower kernel."""
+    return jax.lax.platform_dependent(tile.T, cpu=jax.lax.optimization_barrier, default=lambda tile: tile)
+
+
 def _normalisers_backward(method: Method, residuals: Any, cotangents: tuple[Array, Array]) -> Any:
     images, texts, keys, scale, (by_image, by_text) = residuals
 
     def visit(rows: Any, columns: Any, fresh: Array, image_gradient: Array, text_gradient: Array) -> Any:
         (images, _, by_image, image_weight), (texts, _, by_text, text_weight) = rows, columns
         logits = _negative_logits(method, rows, columns, fresh, scale)
-        logit_gradients = image_weight[:, None] * jnp.exp(logits - by_image[:, None]) + text_weight * jnp.exp(
-            logits - by_text
-        )
-        return image_gradient + method.dot(logit_gradients, texts), text_gradient + method.dot(
-            logit_gradients.T, images
+        by_row, by_column = jnp.exp(logits - by_image[:, None]), jnp.exp(logits - by_text)
+        logit_gradients = image_weight[:, None] * by_row + text_weight * by_column
+        return (
+            image_gradient + method.dot(logit_gradients, texts),
+            text_gradient + method.dot(_transposed(logit_gradients), images),
         )
 
     rows, columns = (images, keys, by_image, cotangents[0]), (texts, keys, by_text, cotangents[1])
