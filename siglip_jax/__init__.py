@@ -28,6 +28,8 @@ _HOMES = {
     "embed": "inference.embeddings",
     "Index": "inference.search",
     "search": "inference.search",
+    "duplicates": "inference.collection",
+    "score": "evaluation.pair_scores",
     "plot": "inference.plots",
     "export": "storage.huggingface.export",
     "check_data": "tasks.data_check",

@@ -128,20 +128,51 @@ def _rescore(args: Namespace) -> Output:
 
 
 def _embed(args: Namespace) -> Output:
-    result = siglip_jax.embed(args.model, args.data, args.out, overwrite=args.overwrite)
+    options = {name: getattr(args, name) for name in ("overwrite", "shard", "dtype")}
+    fields = dataclasses.asdict(result := siglip_jax.embed(args.model, args.data, args.out, **options))
+    counts = ", ".join(f"{fields[kind]:,} {kind}" for kind in ("added", "changed", "unchanged", "removed"))
     skipped = f"; {len(result.skipped):,} unreadable images were left out" if result.skipped else ""
-    return Output(dataclasses.asdict(result), f"{result.num_images:,} embeddings are in {result.path}{skipped}")
+    return Output(fields, f"{result.num_images:,} embeddings are in {result.path} ({counts}){skipped}")
 
 
 def _search(args: Namespace) -> Output:
     from siglip_jax.data.images import SUFFIXES
 
-    text, image = args.query, args.image
+    paths, text, image = args.paths, args.query, args.image
+    # argparse gives PATH every word that it can.
+    if text is None and len(paths) > 1 and not (image or paths[-1].endswith(".parquet")):
+        *paths, text = paths
     if text and not image and len(text) < 255 and Path(text).suffix.lower()[1:] in SUFFIXES:
         text, image = None, text
-    hits = siglip_jax.search(args.path, text, image=image, top=args.top, model=args.model, sheet=args.sheet)
+    options = {name: getattr(args, name) for name in ("top", "name", "label", "model", "sheet")}
+    hits = siglip_jax.search(paths, text, image=image, **options)
     rows = [(hit.score, hit.image, next(iter(hit.captions), "")) for hit in hits]
     return Output({"query": text or image, "hits": [dataclasses.asdict(hit) for hit in hits]}, table(rows))
+
+
+def _duplicates(args: Namespace) -> Output:
+    pairs = siglip_jax.duplicates(args.paths, threshold=args.threshold, name=args.name, label=args.label)
+    text = table((pair.score, pair.first.image, pair.second.image) for pair in pairs)
+    fields = {"duplicates": [dataclasses.asdict(pair) for pair in pairs]}
+    return Output(fields, text or f"No two images have a cosine of {args.threshold} or more.")
+
+
+def _score(args: Namespace) -> Output:
+    result = siglip_jax.score(args.model, args.data, args.out, figure=args.figure, dtype=args.dtype)
+    tallest = max(row.pairs for row in result.histogram)
+    bars = [(f"{row.low:.3f}", row.pairs, "#" * -(-40 * row.pairs // tallest)) for row in result.histogram]
+    thresholds = [
+        (f"{row.mismatched_kept:.1%}", row.cosine, row.probability and f"{row.probability:.2g}", f"{row.kept:.1%}")
+        for row in result.thresholds
+    ]
+    skipped = f"; {len(result.skipped):,} unreadable images have no score" if result.skipped else ""
+    parts = (
+        f"{result.num_pairs:,} pairs are in {result.path}{skipped}",
+        table([("cosine", "pairs", ""), *bars]),
+        thresholds and table([("mismatched pairs kept", "cosine", "probability", "pairs kept"), *thresholds]),
+        result.advice,
+    )
+    return Output(dataclasses.asdict(result), "\n\n".join(str(part) for part in parts if part))
 
 
 def _plot(args: Namespace) -> Output:
@@ -238,6 +269,8 @@ _HANDLERS = {
     "generate": _generate,
     "embed": _embed,
     "search": _search,
+    "duplicates": _duplicates,
+    "score": _score,
     "plot": _plot,
     "export": _export,
     "data": _check_data,

@@ -8,6 +8,7 @@ from siglip_jax.errors import UserError
 _MODEL = "a run's folder (RUN, RUN@STEP, RUN@best), a saved model, or a Hugging Face id or folder"
 _DATA = "a path, a glob, a gs:// URL or tfds:NAME:SPLIT"
 _CONFIG = "a config file, or the name of a built-in one, such as emoji or finetune"
+_EMBEDDINGS = "files from `siglip embed`, or a glob"
 _OVERRIDES = "Any config field is overridden with --config.FIELD=VALUE."
 
 
@@ -108,14 +109,28 @@ def _parser() -> argparse.ArgumentParser:
     embed.add_argument("data", metavar="DATA", help=_DATA)
     embed.add_argument("--out", required=True, metavar="FILE.parquet")
     embed.add_argument("--overwrite", action="store_true", help="replace embeddings from another model or other data")
+    embed.add_argument("--shard", default="0/1", metavar="I/N", help="embed one of N shares, into FILE-I-of-N.parquet")
+    _add_dtype(embed)
 
     search = command("search", "Search embeddings by text or by image.")
-    search.add_argument("path", metavar="PATH", help="a file from `siglip embed`")
+    search.add_argument("paths", nargs="+", metavar="PATH", help=_EMBEDDINGS)
     search.add_argument("query", nargs="?", metavar="QUERY", help="a text, or the path of an image file")
     search.add_argument("--image", metavar="IMAGE", help="search by this image")
     search.add_argument("--top", type=_positive, default=10, metavar="K")
     search.add_argument("--model", metavar="MODEL", help="where the file's model is, if it has moved")
     search.add_argument("--sheet", metavar="PNG", help="draw the hits")
+    _add_filters(search)
+
+    duplicates = command("duplicates", "List the pairs of images whose embeddings are nearly alike.")
+    duplicates.add_argument("paths", nargs="+", metavar="PATH", help=_EMBEDDINGS)
+    duplicates.add_argument("--threshold", type=float, default=0.95, metavar="COSINE", help="the lowest to list (0.95)")
+    _add_filters(duplicates)
+
+    score = command("score", "Score how well each caption of a data set fits its image.", model=True)
+    score.add_argument("data", metavar="DATA", help=_DATA)
+    score.add_argument("--out", required=True, metavar="FILE.parquet")
+    score.add_argument("--figure", metavar="PNG", help="draw the histogram")
+    _add_dtype(score)
 
     rescore = command("rescore", "Rank candidate captions for an image.", model=True)
     rescore.add_argument("image", metavar="IMAGE")
@@ -157,6 +172,20 @@ def _add_templates(parser: argparse.ArgumentParser) -> None:
         help='a prompt, "a photo of a {}." by default; repeat it for an ensemble',
     )
     parser.add_argument("--template-file", metavar="FILE", help="one prompt on each line, or a JSON list")
+
+
+def _add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16"],
+        default="auto",
+        help="to compute in; auto is float32 on a CPU and bfloat16 elsewhere",
+    )
+
+
+def _add_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--name", action="append", metavar="PATTERN", help='only images named like "shoes/*"')
+    parser.add_argument("--label", action="append", help="only images with this label; repeat either for several")
 
 
 def _add_prompt(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from siglip_jax.data.labels import check_cleaned, checked_templates, cleaned, fi
 from siglip_jax.data.records import short_hash
 from siglip_jax.data.sampling import chunks
 from siglip_jax.errors import UserError
-from siglip_jax.inference.dual_encoder import DualEncoderModel, Embeddings
+from siglip_jax.inference.dual_encoder import DualEncoderModel, Embeddings, check_finite
 from siglip_jax.inference.generate import generate
 from siglip_jax.inference.loading import as_dual_encoder, opened
 from siglip_jax.inference.model import unit_vectors
@@ -62,8 +62,7 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 def _ranked(
     model: DualEncoderModel, images: Embeddings, texts: Sequence[str], embeddings: Embeddings, top: int | None = None
 ) -> list[list[Match]]:
-    if not (np.isfinite(images).all() and np.isfinite(embeddings).all()):
-        raise UserError("The model's embeddings are not finite, so its weights are damaged or have diverged.")
+    images, embeddings = check_finite(images), check_finite(embeddings)
     scale, bias, has_bias = model.scale, model.bias, model.description.architecture.has_bias
 
     def matches(cosines: np.ndarray) -> list[Match]:

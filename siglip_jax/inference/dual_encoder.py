@@ -144,6 +144,13 @@ def _as_text_list(texts: Iterable[str] | str) -> list[str]:
     return texts
 
 
+def check_finite(values: np.ndarray) -> np.ndarray:
+    """Embeddings, or their products."""
+    if not np.isfinite(values).all():
+        raise UserError("The model's embeddings are not finite, so its weights are damaged or have diverged.")
+    return values
+
+
 def check_embeddings_fit(source: Source, embed_dim: int, image_fingerprint: str | None) -> None:
     where, maker = source.location.where, source.embedding_model or {}
     if source.embedding_dim != embed_dim:

@@ -1,5 +1,6 @@
 """Puts a stored model onto the devices."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,10 +32,14 @@ def load(
     The result is a `DualEncoderModel` or a `VisionLanguageModel`, on all devices. `dtype` is "float32", "bfloat16", or
     "auto" for the first on a CPU and the second on an accelerator.
     """
+    compute, stored = _compute(mesh or sharding.make_mesh(), dtype), open_model(model)
+    return _CLASSES.get(stored.description.family, Model).load(stored, compute, towers, batch_size)
+
+
+def _compute(mesh: Mesh, dtype: str) -> Compute:
     if dtype not in ("auto", "float32", "bfloat16"):
         raise UserError(f"dtype is auto, float32 or bfloat16, not {dtype!r}.")
-    stored, compute = open_model(model), Compute.on(mesh or sharding.make_mesh(), dtype=dtype)
-    return _CLASSES.get(stored.description.family, Model).load(stored, compute, towers, batch_size)
+    return Compute.on(mesh, dtype=dtype)
 
 
 def opened(model: ModelLike) -> Model | StoredModel:
@@ -42,15 +47,24 @@ def opened(model: ModelLike) -> Model | StoredModel:
     return model if isinstance(model, Model) else open_model(model)
 
 
-def as_model(model: ModelLike, family: str | None = None, towers: Sequence[str] = ("image", "text")) -> Any:
+def as_model(
+    model: ModelLike, family: str | None = None, towers: Sequence[str] = ("image", "text"), dtype: str = "auto"
+) -> Any:
+    """A model that is loaded already keeps its weights, and with `dtype` "auto" the type that it computes in."""
     found = opened(model)
     check_family(found, family)
-    return found if isinstance(found, Model) else load(found, towers=towers)
+    if not isinstance(found, Model):
+        return load(found, towers=towers, dtype=dtype)
+    if dtype in ("auto", found.compute.dtype):
+        return found
+    return dataclasses.replace(found, compute=_compute(found.mesh, dtype))
 
 
-def as_dual_encoder(model: ModelLike, towers: Sequence[str] = ("image", "text")) -> DualEncoderModel:
-    return as_model(model, "dual_encoder", towers)
+def as_dual_encoder(
+    model: ModelLike, towers: Sequence[str] = ("image", "text"), dtype: str = "auto"
+) -> DualEncoderModel:
+    return as_model(model, "dual_encoder", towers, dtype)
 
 
-def as_vlm(model: ModelLike) -> VisionLanguageModel:
-    return as_model(model, "vlm")
+def as_vlm(model: ModelLike, dtype: str = "auto") -> VisionLanguageModel:
+    return as_model(model, "vlm", dtype=dtype)
