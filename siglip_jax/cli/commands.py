@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -80,8 +81,20 @@ def _eval(args: Namespace) -> Output:
         probe=args.probe,
         captions=args.captions,
         templates=_texts(args.template, args.template_file),
+        **{name: getattr(args, name) for name in ("per_class", "confusion", "mistakes", "dtype")},
     )
-    return Output(scores, table(scores.items()))
+    overall, classes = [], collections.defaultdict[str, dict[str, float]](dict)
+    for key, value in scores.items():
+        if match := args.per_class and re.fullmatch(r"(?:.*?/)??class/(.*)/(\w+)", key, re.DOTALL):
+            classes[match[1]][match[2]] = value
+        else:
+            overall.append((key, value))
+    text = table(overall)
+    if classes:
+        worst_first = sorted(classes.items(), key=lambda item: item[1]["top1"])
+        rows = [("class", *worst_first[0][1]), *((name, *own.values()) for name, own in worst_first)]
+        text += f"\n\n{table(rows)}"
+    return Output(scores, text)
 
 
 def _matches(matches: Sequence[Any], kind: str) -> tuple[list[dict[str, Any]], str]:

@@ -82,7 +82,11 @@ def _parser() -> argparse.ArgumentParser:
         "--probe", nargs=2, metavar=("TRAIN", "TEST"), help="fit a linear probe to labelled DATA, and test it"
     )
     evaluate.add_argument("--captions", metavar="DATA", help="images with captions, for a vision-language model's loss")
+    evaluate.add_argument("--per-class", action="store_true", help="add scores for each class")
+    evaluate.add_argument("--confusion", metavar="PNG", help="draw which classes are taken for which")
+    evaluate.add_argument("--mistakes", metavar="PNG", help="draw the images that it gets most wrong")
     _add_templates(evaluate)
+    _add_dtype(evaluate)
     _add_cluster(evaluate)
 
     sweep = command("sweep", "Run a grid of training runs and write its report.", config=True)

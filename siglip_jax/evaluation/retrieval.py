@@ -10,6 +10,7 @@ from siglip_jax.data.records import Record, Source
 from siglip_jax.data.tokenizer import check_captions_survive
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation import shares
+from siglip_jax.evaluation.details import NO_DETAILS, Details, closest
 from siglip_jax.evaluation.ranks import match_ranks
 from siglip_jax.inference.dual_encoder import DualEncoderModel, Embeddings
 
@@ -54,13 +55,16 @@ def embed_pairs(model: DualEncoderModel, source: Source) -> EmbeddedPairs:
     return EmbeddedPairs(names, images, captions, model.encode_texts(captions), np.array(owners), np.array(groups))
 
 
-def retrieval_scores(model: DualEncoderModel, source: Source) -> dict[str, float]:
+def retrieval_scores(model: DualEncoderModel, source: Source, details: Details = NO_DETAILS) -> dict[str, float]:
     pairs = embed_pairs(model, source)
     assert model.tokenizer
     check_captions_survive(model.tokenizer, pairs.captions[:: len(pairs.captions) // 1000 + 1], source.location.where)
     if not pairs.groups.any():
         log.warning("%s has a single image or group, so every recall is 1.", source.location.where)
     ranks = match_ranks(pairs.images, pairs.groups, pairs.texts, pairs.groups[pairs.owners], model.mesh)
+    if details.mistakes:
+        choices = closest(pairs.images, pairs.groups, pairs.texts, pairs.groups[pairs.owners])
+        details.draw_mistakes(source, pairs.names, choices, pairs.captions)
     recalls = [way.recall(k) for way in ranks for k in _KS]
     return dict(zip(RETRIEVAL_METRICS, recalls, strict=True)) | {
         "num_images": len(pairs.images),

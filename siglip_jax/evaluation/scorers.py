@@ -7,6 +7,7 @@ from siglip_jax.data.groups import check_groups
 from siglip_jax.data.labels import ClassPrompts
 from siglip_jax.data.records import Selection, Source
 from siglip_jax.errors import UserError
+from siglip_jax.evaluation.details import NO_DETAILS, Details
 from siglip_jax.evaluation.probe import probe_scores
 from siglip_jax.evaluation.retrieval import RETRIEVAL_METRICS, retrieval_scores
 from siglip_jax.evaluation.suite import Scores, checked_records
@@ -19,6 +20,7 @@ from siglip_jax.storage.description import Description
 class _Scorer:
     source: Source
     description: Description
+    details: Details = dataclasses.field(default=NO_DETAILS, kw_only=True)
 
     def check(self) -> None:
         if self.source.embedding_dim:
@@ -47,7 +49,7 @@ class Retrieval(_Scorer):
         checked_records(self.source, "caption")
 
     def __call__(self, model: DualEncoderModel) -> Scores:
-        return retrieval_scores(model, self.source)
+        return retrieval_scores(model, self.source, self.details)
 
 
 @dataclasses.dataclass
@@ -62,7 +64,7 @@ class ZeroShot(_Scorer):
         )
 
     def __call__(self, model: DualEncoderModel) -> Scores:
-        return zeroshot_scores(model, self.source, self.templates)
+        return zeroshot_scores(model, self.source, self.templates, self.details)
 
 
 @dataclasses.dataclass

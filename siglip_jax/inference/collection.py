@@ -206,7 +206,7 @@ class Collection:
                     scores, rows = np.append(scores, cosines[entering]), np.append(rows, start + entering)
                     order = np.argsort(-scores, kind="stable")[:top]
                     best[query] = scores[order], rows[order]
-        return [list(map(self._hit, rows, scores)) for scores, rows in best]
+        return [list(map(self._hit, rows.tolist(), scores.tolist())) for scores, rows in best]
 
     def duplicates(self, threshold: float = 0.95, *, name: Filter = None, label: Filter = None) -> list[Duplicate]:
         """Every pair of rows whose cosine is at least `threshold`, the closest first."""

@@ -7,7 +7,6 @@ from numpy.typing import ArrayLike
 
 from siglip_jax import files, outputs
 from siglip_jax.data.images import ImageLike
-from siglip_jax.data.location import Location
 from siglip_jax.data.sources import parquet
 from siglip_jax.errors import UserError
 from siglip_jax.inference.collection import Collection, Filter, Hit, Paths, embedding_files
@@ -92,19 +91,19 @@ class Index(Collection):
     def draw(self, hits: list[Hit], title: str, path: files.PathLike) -> None:
         """A contact sheet. The pictures come from the data that was embedded, and one that has gone leaves a gap."""
         from siglip_jax import plotting  # Matplotlib is slow to import.
-        from siglip_jax.inference.thumbnails import GAP, thumbnails
+        from siglip_jax.inference.thumbnails import GAP, location_of, thumbnails
 
         plotting.check_target(path)
-        described, places = dict(zip(self.paths, self.descriptions, strict=True)), []
+        # The files of several shares have one data set between them, which is gone through once.
+        locations = {file: location_of(own) for file, own in zip(self.paths, self.descriptions, strict=True)}
+        pictures = dict[str, Any]()
         for hit in hits:
-            if "data" not in (own := described[hit.file]):
+            if not (location := locations[hit.file]):
                 raise UserError(f"{hit.file} does not record where its pictures are, so no sheet can be drawn.")
-            places.append(((own["data"], own["format_version"] == 1), hit.image))
-        pictures = {}
-        for data, is_legacy in dict(places):
-            names = {name for own, name in places if own == (data, is_legacy)}
-            pictures[data, is_legacy] = thumbnails(Location.parse(data, legacy=is_legacy), names)
-        shown = [pictures[data].get(name) for data, name in places]
+            if str(location) not in pictures:
+                names = {other.image for other in hits if locations[other.file] == location}
+                pictures[str(location)] = thumbnails(location, names)
+        shown = [pictures[str(locations[hit.file])].get(hit.image) for hit in hits]
         notes = [
             f"{rank}. cosine {hit.score:.3f}\n{hit.image.rpartition('/')[2]}" + " (gone)" * (picture is None)
             for rank, (hit, picture) in enumerate(zip(hits, shown, strict=True), 1)

@@ -1,28 +1,30 @@
-"""`siglip eval`."""
+"""`siglip eval`. What only some kinds of evaluation need is imported by them, which saves the others a second."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from siglip_jax import files
 from siglip_jax.data.groups import check_groups
 from siglip_jax.data.sources import open_source
-from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.errors import UserError
-from siglip_jax.evaluation.captions import CaptionScorer
-from siglip_jax.evaluation.probe import probe_scores
+from siglip_jax.evaluation.details import NO_DETAILS, Details
 from siglip_jax.evaluation.retrieval import retrieval_scores
-from siglip_jax.evaluation.suite import Scores, evaluation_sets
 from siglip_jax.evaluation.zeroshot import zeroshot_scores
 from siglip_jax.inference.loading import as_dual_encoder, as_model, as_vlm, opened
 from siglip_jax.storage.models import ModelLike
-from siglip_jax.storage.run_folder import RunModel
-from siglip_jax.tasks.registry import make_task
 
 # For a model that has no caption.length of its own.
 _CAPTION_TOKENS = 256
 
 
-def _own_scores(model: ModelLike, templates: Sequence[str]) -> Scores:
+def _own_scores(model: ModelLike, templates: Sequence[str], details: Details, dtype: str) -> dict[str, float]:
+    from siglip_jax.data.training_set import TrainingSet
+    from siglip_jax.evaluation.scorers import Retrieval, ZeroShot
+    from siglip_jax.evaluation.suite import Suite, evaluation_sets
+    from siglip_jax.storage.run_folder import RunModel
+    from siglip_jax.tasks.registry import make_task
+
     found = opened(model)
     stored = getattr(found, "stored", found)
     if isinstance(stored, RunModel):
@@ -36,7 +38,14 @@ def _own_scores(model: ModelLike, templates: Sequence[str]) -> Scores:
         if data and data.held_out and run.has_other_data(data.fingerprint, data.checksums):
             raise UserError(f"{config.data.train} has changed, so the run's held-out split cannot be made again.")
         if (suite := task.suite(evaluation_sets(config, data), data)).scorers:
-            return suite(as_model(found))
+            scorers = dict(suite.scorers)
+            labelled, paired = (
+                {n: s for n, s in scorers.items() if isinstance(s, kind)} for kind in (ZeroShot, Retrieval)
+            )
+            details.check(suite.sources, has_labels=bool(labelled), has_pairs=bool(paired))
+            for name, scorer in itertools.islice((labelled or paired).items(), 1):
+                scorers[name] = dataclasses.replace(scorer, details=details)
+            return Suite(scorers)(as_model(found, dtype=dtype))
     raise UserError(
         "This model has no evaluation data of its own. Give --retrieval DATA or --zeroshot DATA; or, for a "
         "vision-language model, --captions DATA."
@@ -51,12 +60,24 @@ def evaluate(
     probe: tuple[files.PathLike, files.PathLike] | None = None,
     captions: files.PathLike | None = None,
     templates: Sequence[str] = (),
-) -> Scores:
-    """Scores MODEL on the DATA given, or else on its run's own evaluation data. `probe` is (training, test) DATA."""
+    per_class: bool = False,
+    confusion: files.PathLike | None = None,
+    mistakes: files.PathLike | None = None,
+    dtype: str = "auto",
+) -> dict[str, float]:
+    """Scores MODEL on the DATA given, or else on its run's own evaluation data. `probe` is (training, test) DATA.
+
+    `per_class` adds scores for each class, and `confusion` and `mistakes` name figures to draw. They are of the first
+    labelled set; without one, `mistakes` is of the first set with captions.
+    """
+    details = Details(per_class, confusion, mistakes)
     if not (retrieval or zeroshot or probe):
-        if captions:
-            return CaptionScorer(open_source(captions), _CAPTION_TOKENS)(as_vlm(model))
-        return _own_scores(model, templates)
+        if not captions:
+            return _own_scores(model, templates, details, dtype)
+        from siglip_jax.evaluation.captions import CaptionScorer
+
+        details.check([], has_labels=False, has_pairs=False)
+        return CaptionScorer(open_source(captions), _CAPTION_TOKENS)(as_vlm(model, dtype))
     if captions:
         raise UserError(
             "--captions is for a vision-language model, and the other kinds of data are for a dual encoder."
@@ -65,14 +86,17 @@ def evaluate(
     probe_sources = [open_source(data) for data in probe or ()]
     if pairs:
         check_groups(pairs)
-    encoder, results = as_dual_encoder(model), {}
+    details.check(filter(None, [pairs, labelled, *probe_sources]), has_labels=bool(labelled), has_pairs=bool(pairs))
+    encoder, results = as_dual_encoder(model, dtype=dtype), {}
     if pairs:
-        results["retrieval"] = retrieval_scores(encoder, pairs)
+        results["retrieval"] = retrieval_scores(encoder, pairs, NO_DETAILS if labelled else details)
     if labelled:
-        results["zeroshot"] = zeroshot_scores(encoder, labelled, templates)
+        results["zeroshot"] = zeroshot_scores(encoder, labelled, templates, details)
     if probe_sources:
+        from siglip_jax.evaluation.probe import probe_scores
+
         results["probe"] = probe_scores(encoder, *probe_sources)
-    scores: Scores = {}
+    scores: dict[str, float] = {}
     for kind, own in results.items():
         scores |= {f"{kind}/{key}" if key in scores else key: value for key, value in own.items()}
     return scores
