@@ -9,6 +9,7 @@ budgets on whatever devices it has, which changes no result, and prints a table 
 import argparse
 import json
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -50,18 +51,17 @@ def _train(settings: Settings, **hooks: Any) -> dict[str, float]:
 
 def seconds_per_example(settings: Settings, epoch: int) -> float:
     """CPU time of the whole process, once the data has been through every cache."""
-    if stages := settings.get("stages"):
-        early, full = (settings | {"stages": own} for own in ([stages[0] | {"until": 1}], []))
-        return EARLY * seconds_per_example(early, epoch) + (1 - EARLY) * seconds_per_example(full, epoch)
-    key, ticks = json.dumps({name: value for name, value in settings.items() if value != []}), list[float]()
-    if key not in _measured:
-        short = {"total_examples": epoch + 16 * BATCH, "log_every": 1, "data.eval": None}
+
+    def measure(stages: list[Settings]) -> float:
+        ticks: list[float] = []
+        short = {"total_examples": epoch + 13 * BATCH, "log_every": 1, "data.eval": None, "stages": stages}
         _train(settings | short, callbacks=[lambda _: ticks.append(time.process_time())])
-        _measured[key] = (ticks[-3] - ticks[-13]) / (10 * BATCH)
-    return _measured[key]
+        print(f"{(seconds := (ticks[-4] - ticks[-12]) / (8 * BATCH)) * 1000:.2f} ms for an example", file=sys.stderr)
+        return seconds
 
-
-_measured: dict[str, float] = {}
+    if stages := settings.get("stages"):
+        return EARLY * measure([stages[0] | {"until": 1}]) + (1 - EARLY) * measure([])
+    return measure([])
 
 
 def tuned(settings: Settings, rates: list[float], metric: str) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def main() -> None:
     from siglip_jax.data.sources import open_source
 
     size = {"model.image.resolution": 8 * args.patch_size, "model.image.patch_size": args.patch_size}
-    common = size | {"data.train": args.train, "data.eval": args.test, "compute.dtype": "float32"}
+    common = size | {"data.train": args.train, "data.eval": args.test, "compute.dtype": "float32", "data.workers": 0}
     every = {name: common | own for name, own in methods(8 * args.patch_size, args.teacher_embeddings).items()}
     if "distill_features" in (args.methods or every):
         every["distill_features"]["model.embed_dim"] = open_source(args.teacher_embeddings).embedding_dim
