@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -25,33 +26,39 @@ _NO_FAULT_OF_THE_FILES = re.compile(
     "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED"
     "|CURL error|http_response_code='(5..|429|408)"
 )
+_SUMMED_ON_THE_HOST = 2**23
 
 
 class DamagedCheckpoint(UserError):
     pass
 
 
+def _checksum(array: Any, xp: Any = jnp) -> Any:
+    """A sum of integers, so it is the same on any mesh. A change to one value always changes it."""
+    array = xp.atleast_1d(array.astype(np.uint8) if array.dtype == bool else array)
+    words, position = array.view(f"uint{8 * array.dtype.itemsize}").astype(np.uint32), xp.zeros((), np.uint32)
+    for length, index in zip(array.shape, xp.indices(array.shape, np.uint32, sparse=True), strict=True):
+        position = position * np.uint32(length) + index
+    # MurmurHash3's finaliser, which maps 32-bit words one to one.
+    words = words + position * np.uint32(0x9E3779B9)
+    words = (words ^ words >> 16) * np.uint32(0x85EBCA6B)
+    words = (words ^ words >> 13) * np.uint32(0xC2B2AE35)
+    return xp.sum(words ^ words >> 16, dtype=np.uint32)
+
+
 @jax.jit
 def _checksums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """Sums of integers, so they are the same on any mesh. A change to one value always changes its array's."""
-
-    def checksum(array: jax.Array) -> jax.Array:
-        array = array.astype(jnp.uint8) if array.dtype == bool else array
-        words = jax.lax.bitcast_convert_type(array, f"uint{8 * array.dtype.itemsize}").astype(jnp.uint32)
-        position = jnp.zeros(array.shape, jnp.uint32)
-        for axis, length in enumerate(array.shape):
-            position = position * length + jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis)
-        # MurmurHash3's finaliser, which maps 32-bit words one to one.
-        words += position * jnp.uint32(0x9E3779B9)
-        words = (words ^ words >> 16) * jnp.uint32(0x85EBCA6B)
-        words = (words ^ words >> 13) * jnp.uint32(0xC2B2AE35)
-        return jnp.sum(words ^ words >> 16)
-
-    return jax.tree.map(checksum, arrays)
+    return jax.tree.map(_checksum, arrays)
 
 
 def checksums(tree: Any) -> dict[str, int]:
-    return {name: int(value) for name, value in jax.device_get(_checksums(trees.flat(tree))).items()}
+    arrays = trees.flat(tree)
+    # NumPy is through a small model sooner than the compiler is.
+    if trees.count(arrays) <= _SUMMED_ON_THE_HOST and all(
+        getattr(array, "is_fully_addressable", True) for array in arrays.values()
+    ):
+        return {name: int(_checksum(array, np)) for name, array in jax.device_get(arrays).items()}
+    return {name: int(value) for name, value in jax.device_get(_checksums(arrays)).items()}
 
 
 def saved_steps(folder: epath.Path) -> list[int]:

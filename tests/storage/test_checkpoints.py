@@ -25,6 +25,19 @@ def test_a_checksum_sees_any_bit_and_no_sharding(index, bit):
     assert checkpoints.checksums({"a": values}) != whole
 
 
+@pytest.mark.parametrize("on_the_host", [0, 2**23])
+def test_checksums_are_those_that_format_3_stored(on_the_host, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_SUMMED_ON_THE_HOST", on_the_host)
+    values = np.arange(24).reshape(2, 3, 4)
+    arrays = {"a": values.astype(np.float32), "b": values.T.astype(jax.numpy.bfloat16), "c": values > 5}
+    assert checkpoints.checksums(arrays | {"d": np.int32(-7)}) == {
+        "a": 4155764939,
+        "b": 3134429329,
+        "c": 1497078839,
+        "d": 214441827,
+    }
+
+
 @pytest.fixture(scope="module")
 def settings(tiny):
     return tiny | {"checkpoint_every": 1, "keep_checkpoints": 2, "total_examples": 24 * 5, "data.eval": None}
