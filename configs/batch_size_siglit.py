@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
     config.data.assumed_embedding_dim = 768
     config.data.holdout = 0.1
     config.optimizer.learning_rate = 2e-3
+    config.loss.initial_bias = -10.0
     config.checkpoint_every = 10_000
     config.keep_checkpoints = 1
     config.sweep.axes = {

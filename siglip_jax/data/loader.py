@@ -68,6 +68,15 @@ def _start_worker(index: int, count: int) -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
+def count_workers(maker: ExampleMaker, platform: str) -> int:
+    if (workers := maker.data.config.workers) is not None:
+        return workers
+    if platform == "cpu" or maker.caches_pixels:  # On a CPU the cores are better spent on the model.
+        return 0
+    cores = (os.cpu_count() or 1) // int(os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
+    return min(2 ** (max(cores - 1, 1).bit_length() - 1), 16)
+
+
 @contextlib.contextmanager
 def batches(
     maker: ExampleMaker,

@@ -1,6 +1,7 @@
 """The runs of a sweep."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -11,13 +12,18 @@ from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
 
 LOSS, BATCH, SEED, RATE = "loss.name", "batch_size", "seed", "optimizer.learning_rate"
+BIAS, BUDGET = "loss.initial_bias", "total_examples"
 _MAX_RUNS = 10_000
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Point:
     values: dict[str, Any]  # By axis.
     config: TrainConfig
+
+    @property
+    def steps(self) -> int:
+        return (self.config.total_examples or 0) // self.config.batch_size
 
     @property
     def label(self) -> str:
@@ -47,16 +53,23 @@ def expand(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> li
     if len(combinations) > _MAX_RUNS:
         raise UserError(f"This sweep has more than the limit of {_MAX_RUNS:,} runs.")
     plain = dataclasses.replace(base, sweep=dataclasses.replace(base.sweep, axes={}))
-    points = {}
+    points: dict[str, Point] = {}
     for combination in combinations:
         given = dict(zip(axes, combination, strict=True))
         own = resolve(plain, given)
-        point = Point(
-            {axis: value if isinstance(value, Mapping) else field_value(own, axis) for axis, value in given.items()},
-            own,
-        )
-        points[repr(point.values)] = point
+        values = {
+            axis: value if isinstance(value, Mapping) else functools.reduce(_part, axis.split("."), own)
+            for axis, value in given.items()
+        }
+        point = Point(values, own)
+        # InfoNCE has no bias, so one of its runs stands for every start of the bias.
+        ignored = {BIAS: None} if own.loss.name == "infonce" and LOSS in axes else {}
+        points.setdefault(repr(point.values | ignored), point)
     return list(points.values())
+
+
+def _part(section: Any, name: str) -> Any:
+    return section[name] if isinstance(section, Mapping) else getattr(section, name)
 
 
 def check_budgets(points: list[Point]) -> None:

@@ -1,7 +1,5 @@
 """Writes a sweep's `results.csv`, `report.md` and figures."""
 
-import csv
-import io
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,8 +7,9 @@ from typing import Any
 
 from etils import epath
 
-from siglip_jax import files, outputs
+from siglip_jax import outputs
 from siglip_jax.config.sweep import SweepConfig
+from siglip_jax.experiments import table
 from siglip_jax.experiments.analysis import Analysis, Condition, Row
 from siglip_jax.experiments.figures import LOSS_NAMES, draw_all_metrics, draw_summary
 from siglip_jax.experiments.grid import RATE, show
@@ -21,23 +20,11 @@ def write_report(folder: epath.Path, rows: list[Row], axes: Sequence[str], confi
     folder.mkdir(parents=True, exist_ok=True)
     if analysis.chooses_rate:
         rows = [row | {"chosen": row["index"] in analysis.used} for row in rows]
-    files.write_atomically(folder / "results.csv", _as_csv(rows))
+    table.write(folder / "results.csv", rows)
     if analysis.headline:
         draw_summary(analysis, config.paper_table, folder / "results.png")
         draw_all_metrics(analysis, folder / "all_metrics.png")
     outputs.write_sealed(folder / "report.md", ("\n\n".join(_paragraphs(analysis, rows, config)) + "\n").encode())
-
-
-def _as_csv(rows: list[Row]) -> str:
-    def as_text(value: Any) -> Any:  # A spreadsheet would run it as a formula.
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-
-    writer = csv.DictWriter(
-        text := io.StringIO(), list({key: None for row in rows for key in row}), lineterminator="\n"
-    )
-    writer.writeheader()
-    writer.writerows({key: as_text(value) for key, value in row.items()} for row in rows)
-    return text.getvalue()
 
 
 def _escaped(text: Any) -> str:

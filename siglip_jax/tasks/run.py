@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from etils import epath
 
 from siglip_jax import cluster, files, sharding
 from siglip_jax.capacity.costs import memory
@@ -21,18 +22,23 @@ from siglip_jax.data.sources.shard_index import Scan, scanning
 from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.suite import Scores, Suite, evaluation_sets
+from siglip_jax.inference.dual_encoder import DualEncoderModel
 from siglip_jax.storage import saved_model
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.tasks import agreement
 from siglip_jax.tasks.base import Task
 from siglip_jax.tasks.registry import hooks_of, make_task
 from siglip_jax.training import trackers
+from siglip_jax.training.hooks import Context
 from siglip_jax.training.loop import Loop
 from siglip_jax.training.scoring import Scoreboard
 from siglip_jax.training.signals import StopRequest
 from siglip_jax.training.sizing import Hardware
 from siglip_jax.training.step import Trainer
 
+# Up to this many parameters, a call to the device costs more than its arithmetic.
+SMALL_MODEL = 4_000_000
+_ROWS_OF_A_SMALL_MODEL = 1024
 log = logging.getLogger(__name__)
 
 
@@ -48,8 +54,43 @@ class Outcome:
     memory_bytes: int
 
 
-def run_to_end(config: TrainConfig, run: RunFolder) -> Outcome:
-    """The code that `config` names has been loaded."""
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """What a run reads. Runs with the same data and model can share them."""
+
+    data: TrainingSet
+    sets: dict[str, Source]
+    # One that was trained on this data already.
+    tokenizer: Any = None
+    are_checked: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Prepared:
+    """A run that has its folder."""
+
+    task: Task
+    suite: Suite
+    loop: Loop
+
+    def outcome(self) -> Outcome:
+        """A run that has left off before its end is scored on `sweep.validation` alone, and that is not logged."""
+        loop, trainer = self.loop, self.loop.trainer
+        last = loop.rows[-1] if loop.rows else {}
+        scores = {
+            key: value
+            for key, value in last.items()
+            if key in self.suite.metrics or key.rpartition("/")[2].startswith(("num_", "eval_"))
+        }
+        if loop.step < trainer.steps:
+            name = trainer.config.sweep.validation
+            scores = _score(self.task, Suite({name: self.suite.scorers[name]} if name else {}), loop, loop.snapshot())
+        needed = memory(trainer.workload, trainer.execution).total
+        return Outcome(str(loop.run.path), loop.step, last.get("loss"), scores, loop.run.read("before.json"), needed)
+
+
+def run_to_end(config: TrainConfig, run: RunFolder, until: int | None = None) -> Outcome:
+    """The code that `config` names has been loaded. With `until`, it saves that step and leaves off."""
     config = with_absolute_paths(config)
     if any(flatten(config.sweep.axes)):
         raise UserError("This config is a sweep. Run it with `siglip sweep`.")
@@ -60,35 +101,28 @@ def run_to_end(config: TrainConfig, run: RunFolder) -> Outcome:
     trackers.check_installed(config)
     hardware = local_hardware()
     with StopRequest() as stop, contextlib.ExitStack() as held:
-        data, sets = _open_data(config, run)
+        run.check_is_for(config)
+        inputs = open_inputs(config, files.lasting_cache("index", run.path), legacy=run.has_legacy_data)
         with cluster.leader_first("prepare the run"):
-            task, suite, trainer, scoreboard = _prepare(config, run, data, sets, held, hardware)
-            sinks = held.enter_context(trackers.tracking(config, run)) if cluster.is_leader() else []
+            prepared = prepare(config, run, inputs, held, hardware, stop)
+            task, suite, loop = prepared.task, prepared.suite, prepared.loop
+            if cluster.is_leader():
+                _announce(loop.trainer, inputs.data, suite)
+                loop.callbacks = [*held.enter_context(trackers.tracking(config, run)), *loop.callbacks]
         if jax.process_count() > 1:
-            cluster.check_hosts_agree(hooks=files.digest(trainer.signature))
-        loop = Loop(
-            *(run, trainer, scoreboard, stop),
-            initial_params=task.initial_params,
-            examples=lambda context: task.examples(data, context, stop.raise_if_asked),
-            evaluate=lambda context: suite(task.model(context, stop.raise_if_asked)),
-            callbacks=[*sinks, *trainer.hooks.callbacks],
-        )
-        with _explaining_lack_of_memory(trainer):
-            rows, context = loop.train()
-            task.show_results(task.model(context, lambda: None), suite, run.path)
+            cluster.check_hosts_agree(hooks=files.digest(loop.trainer.signature))
+        loop.until = until
+        with _explaining_lack_of_memory(loop.trainer):
+            loop.train()
+            outcome, has_ended = prepared.outcome(), loop.step == loop.trainer.steps
+            if has_ended:
+                task.show_results(task.model(loop.snapshot(), lambda: None), suite, run.path)
         stop.raise_if_asked()  # Even after the last step: a sweep must not go on to its next run.
-    if cluster.is_leader():
+    if has_ended and cluster.is_leader():
         from siglip_jax.training.figures import draw_curves  # Matplotlib is slow to import.
 
-        draw_curves(rows, suite.metrics, run.path / "loss.png")
-    last = rows[-1] if rows else {}
-    scores = {
-        key: value
-        for key, value in last.items()
-        if key in suite.metrics or key.rpartition("/")[2].startswith(("num_", "eval_"))
-    }
-    needed = memory(trainer.workload, trainer.execution).total
-    return Outcome(str(run.path), trainer.steps, last.get("loss"), scores, run.read("before.json"), needed)
+        draw_curves(loop.rows, suite.metrics, run.path / "loss.png")
+    return outcome
 
 
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
@@ -128,66 +162,85 @@ def local_hardware() -> Hardware:
     )
 
 
-def _open_data(config: TrainConfig, run: RunFolder) -> tuple[TrainingSet, dict[str, Source]]:
+def open_inputs(config: TrainConfig, index_folder: epath.Path, *, legacy: bool = False) -> Inputs:
     """On all hosts at once, so that they share any scan."""
-    run.check_is_for(config)
-    index_folder = files.lasting_cache("index", run.path)
     with scanning(Scan.TOGETHER):
-        data = TrainingSet(config.data, index_folder=index_folder, legacy=run.has_legacy_data)
+        data = TrainingSet(config.data, index_folder=index_folder, legacy=legacy)
         sets = evaluation_sets(config, data, index_folder)
     agreement.check_data([*data.sources, *sets.values()])
-    return data, sets
+    return Inputs(data, sets)
 
 
-def _prepare(
+def prepare(
     config: TrainConfig,
     run: RunFolder,
-    data: TrainingSet,
-    sets: dict[str, Source],
+    inputs: Inputs,
     held: contextlib.ExitStack,
     hardware: Hardware,
-) -> tuple[Task, Suite, Trainer, Scoreboard]:
+    stop: StopRequest,
+) -> Prepared:
     """Nothing is written until every check has passed. Other hosts find the leader's files, and read them."""
-    leads = cluster.is_leader()
+    leads, data, checks = cluster.is_leader(), inputs.data, not inputs.are_checked
     if leads:
         run.check_is_for(config, data)
     steps = count_steps(config, data.size)
     resumes = bool(run.steps) or not leads
     task = make_task(config, data, run if resumes else None)
-    task.check(data)
-    suite = task.suite(sets, data)
-    if leads:
+    if inputs.tokenizer and not resumes:
+        task.tokenizer = inputs.tokenizer
+    if checks:
+        task.check(data)
+    suite = task.suite(inputs.sets, data)
+    if leads and checks:
         suite.check()
     trainer = Trainer(config, task, hooks_of(config, run if resumes else None), steps, hardware)
     scoreboard = Scoreboard(config.eval, suite, run)
     if clash := {term.name for term in trainer.loss.terms} & set(suite.metrics):
         raise UserError(f"The name {min(clash)} is taken by a score. Give the term another.")
     if leads:
-        if not resumes:
+        if checks and not resumes:
             data.check_sample()
         signature = trainer.signature
         held.enter_context(run.locked())
         run.check_is_for(config, data, signature)  # Another process may have got in first.
         run.write_config(config, data, signature, steps)
-        for source in (*data.sources, *(own for own in suite.sources if not isinstance(own, Selection))):
-            announce(source)
         if not resumes:
             (run.path / "before.json").unlink(missing_ok=True)  # Of a run that never made a step.
             task.write_model(run, data)
             for name, helper in trainer.hooks.helpers.items():
                 saved_model.save(helper, run.helpers / name)
-        workload, execution = trainer.workload, trainer.execution
-        log.info(
-            "%s",
-            f"{workload.parameters:,} parameters ({workload.trained_parameters:,} trained) on {data.size:,} images: "
-            f"{steps:,} steps of {config.batch_size:,}, {steps * config.batch_size:,} examples in all\n"
-            f"{trainer.mesh.size} x {jax.devices()[0].device_kind}, {trainer.compute.dtype}, "
-            f"mesh.data={trainer.mesh.shape['data']}, mesh.fsdp={execution.fsdp}, "
-            f"microbatch_size={execution.microbatch_size}, compute.remat={execution.remat}"
-            + ", compute.feed=microbatch"
-            * execution.host_fed,
-        )
-    return task, suite, trainer, scoreboard
+    loop: Loop = Loop(
+        *(run, trainer, scoreboard, stop),
+        start=lambda: trainer.start(task.initial_params(trainer.mesh)),
+        examples=lambda context: task.examples(data, context, stop.raise_if_asked),
+        evaluate=lambda context: _score(task, suite, loop, context),
+        callbacks=trainer.hooks.callbacks,
+    )
+    return Prepared(task, suite, loop)
+
+
+def _score(task: Task, suite: Suite, loop: Loop, context: Context) -> Scores:
+    model = task.model(context, loop.stop.raise_if_asked)
+    is_small = loop.trainer.workload.parameters <= SMALL_MODEL
+    if isinstance(model, DualEncoderModel) and is_small and sharding.platform_of(model.mesh) != "cpu":
+        model.batch_size = _ROWS_OF_A_SMALL_MODEL // model.mesh.size or 1
+    return suite(model)
+
+
+def _announce(trainer: Trainer, data: TrainingSet, suite: Suite) -> None:
+    for source in (*data.sources, *(own for own in suite.sources if not isinstance(own, Selection))):
+        announce(source)
+    workload, execution, steps, batch = trainer.workload, trainer.execution, trainer.steps, trainer.config.batch_size
+    log.info(
+        "%s",
+        f"{workload.parameters:,} parameters ({workload.trained_parameters:,} trained) on {data.size:,} images: "
+        f"{steps:,} steps of {batch:,}, {steps * batch:,} examples in all\n"
+        f"{trainer.mesh.size} x {jax.devices()[0].device_kind}, {trainer.compute.dtype}, "
+        f"mesh.data={trainer.mesh.shape['data']}, mesh.fsdp={execution.fsdp}, "
+        f"microbatch_size={execution.microbatch_size}, compute.remat={execution.remat}"
+        + ", compute.feed=microbatch"
+        * execution.host_fed,
+    )
 
 
 @contextlib.contextmanager

@@ -1,11 +1,10 @@
-"""The one training loop."""
+"""The one training loop. A sweep takes the steps of many small runs at once, and leaves all else to each one's loop."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,8 +26,7 @@ from siglip_jax.training.meter import Meter
 from siglip_jax.training.metrics import MetricsLog
 from siglip_jax.training.scoring import Scoreboard
 from siglip_jax.training.signals import StopRequest
-from siglip_jax.training.step import REPORTED, Trainer
-from siglip_jax.trees import Tree
+from siglip_jax.training.step import REPORTED, Fixed, Trainer, TrainState
 
 _MAX_SKIPPED_IN_A_ROW = 5
 log = logging.getLogger(__name__)
@@ -40,38 +38,54 @@ class Loop:
     trainer: Trainer
     scoreboard: Scoreboard
     stop: StopRequest
-    initial_params: Callable[[jax.sharding.Mesh], Tree]
+    start: Callable[[], tuple[TrainState, Fixed]]
     examples: Callable[[Context], ExampleMaker]
     evaluate: Callable[[Context], Scores]
     callbacks: Sequence[Callable[[Row], Any]] = ()
+    # The step at which to save and leave off, if that comes before the run's last.
+    until: int | None = None
 
-    def train(self) -> tuple[list[Row], Context]:
-        """Goes from the latest checkpoint to the last step, and returns the run's rows and how it ended."""
-        config = self.trainer.config
+    @property
+    def last_step(self) -> int:
+        return min(self.until or self.trainer.steps, self.trainer.steps)
+
+    @property
+    def rows(self) -> list[Row]:
+        return self._metrics.rows
+
+    def train(self) -> None:
+        """Goes from the latest checkpoint to the last step."""
+        with self.opened():
+            if self.step < self.last_step:
+                self._take_steps()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Within it, `state` and `step` are those of the latest checkpoint, and the run's files can be written."""
         self._restore()
+        self.step = first = self._saved
         self._metrics = MetricsLog(self.run, self._saved, writes=cluster.is_leader())
         cluster.barrier("all have read the run")
         self._writer = checkpoints.CheckpointWriter(
             self.run.checkpoints,
-            keep=config.keep_checkpoints,
+            keep=self.trainer.config.keep_checkpoints,
             needed=lambda: {self.scoreboard.best_step(), *self.run.pinned_steps},
         )
         with self._metrics, contextlib.closing(self._writer):
             self._catch_up_on_evaluation()
-            if self._saved < self.trainer.steps:
-                self._take_steps()
+            yield
+            if self._saved > first:
                 self._writer.prune()
-        return self._metrics.rows, self._snapshot()
 
-    def _snapshot(self) -> Context:
-        return self.trainer.snapshot(self._state, self._fixed, self._saved)
+    def snapshot(self) -> Context:
+        return self.trainer.snapshot(self.state, self.fixed, self._saved)
 
     def _restore(self) -> None:
         """From the latest checkpoint that is whole."""
         steps = self.run.steps
         self._saved = max(steps, default=0)
         if not steps:
-            self._state, self._fixed = self.trainer.start(self.initial_params(self.trainer.mesh))
+            self.state, self.fixed = self.start()
             return
         for self._saved in reversed(steps):
             try:
@@ -89,7 +103,7 @@ class Loop:
     def _read_checkpoint(self) -> None:
         trainer, read = self.trainer, functools.partial(checkpoints.read_item, self.run.checkpoints, self._saved)
         params = read("params", sharding.abstract_state(trainer.shapes, trainer.mesh))
-        self._state, self._fixed = trainer.start(params, read)
+        self.state, self.fixed = trainer.start(params, read)
 
     def _catch_up_on_evaluation(self) -> None:
         rows = self._metrics.rows
@@ -110,42 +124,35 @@ class Loop:
         """With the last row, once it is complete."""
         try:
             for callback in self.callbacks if cluster.is_leader() else ():
-                callback(dict(self._metrics.rows[-1]))
+                callback(dict(self.rows[-1]))
         except Exception as error:
             self.stop.fail(error)
 
     def _evaluate(self, step: int) -> Scores:
-        scores = self.evaluate(self._snapshot())
+        scores = self.evaluate(self.snapshot())
         self.scoreboard.record(step, scores, self._writer.wait)
         return scores
 
     def _save(self, step: int) -> None:
         self._metrics.sync()
-        self._writer.save(step, **self.trainer.checkpoint(self._state, self._fixed))
+        self._writer.save(step, **self.trainer.checkpoint(self.state, self.fixed))
         self._saved, self._saved_at, self._is_save_due = step, time.monotonic(), False
 
     def _batches(self, maker: ExampleMaker) -> contextlib.AbstractContextManager[Iterator[Rows]]:
-        workers = self.trainer.config.data.workers
-        if workers is None:
-            # On a CPU the cores are better spent on the model.
-            needs_none = sharding.platform_of(self.trainer.mesh) == "cpu" or maker.caches_pixels
-            cores = (os.cpu_count() or 1) // int(os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
-            workers = 0 if needs_none else min(2 ** (max(cores - 1, 1).bit_length() - 1), 16)
         parts = self.trainer.feeds[1]
         return loader.batches(
             maker,
             batch_size=self.trainer.config.batch_size // parts,
-            steps=range(self._saved * parts, self.trainer.steps * parts),
-            workers=workers,
+            steps=range(self._saved * parts, self.last_step * parts),
+            workers=loader.count_workers(maker, sharding.platform_of(self.trainer.mesh)),
             host=jax.process_index(),
             hosts=jax.process_count(),
             deliver=functools.partial(cluster.from_host_rows, sharding=sharding.row_sharding(self.trainer.mesh)),
         )
 
-    def _take_steps(self) -> None:
+    def begin_steps(self, data_size: int) -> None:
         trainer, config = self.trainer, self.trainer.config
-        maker = self.examples(self._snapshot())
-        self._tally = loader.BrokenTally(limit=config.data.max_broken, data_size=maker.data.size)
+        self._tally = loader.BrokenTally(limit=config.data.max_broken, data_size=data_size)
         peak = peak_flops(jax.devices()[0].device_kind)
         self._meter = Meter(
             config.batch_size,
@@ -153,9 +160,48 @@ class Loop:
             peak_flops=peak and peak * trainer.mesh.size,
         )
         self._skipped_in_a_row, self._stopping, self._note = 0, False, ""
-        self._broken = self._metrics.rows[-1].get("broken_examples", 0) if self._metrics.rows else 0
-        unread: list[tuple[int, concurrent.futures.Future[Any]]] = []
+        self._broken = self.rows[-1].get("broken_examples", 0) if self.rows else 0
         self._saved_at, self._is_save_due = time.monotonic(), False
+
+    def next_checkpoint(self, step: int) -> int:
+        """The first step from `step` on that is saved, whatever the time."""
+        config = self.trainer.config
+        periods = filter(None, [config.checkpoint_every, self.scoreboard.has_scores and config.eval.every])
+        return min(self.last_step, *(step + -step % period for period in periods))
+
+    def needs_state(self, step: int) -> bool:
+        """Whether `end_step` has work to do. All results up to `step` must be recorded before it does."""
+        return step == self.next_checkpoint(step) or self._is_save_due or self._stopping
+
+    def end_step(self, step: int) -> None:
+        """Saves, scores or stops, with the `state` after `step`."""
+        if self._stopping and step < self.last_step:
+            log.info("Saving step %s before stopping", f"{step:,}")
+            self._save(step)
+            raise self.stop.error()
+        scoring = self.scoreboard.is_due(step, self.trainer.steps)
+        # Weights that have just given a NaN must not push out the last good checkpoints.
+        if not self._skipped_in_a_row or step == self.last_step:
+            self._save(step)
+            if scoring:
+                with self._meter.paused():
+                    self._score_last_row()
+        elif scoring:
+            self._call_back()
+
+    def wait_for_checkpoint(self) -> None:
+        self._writer.wait()
+
+    @property
+    def has_gone_unsaved(self) -> bool:
+        minutes = self.trainer.config.checkpoint_minutes
+        return bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
+
+    def _take_steps(self) -> None:
+        trainer, config = self.trainer, self.trainer.config
+        maker = self.examples(self.snapshot())
+        self.begin_steps(maker.data.size)
+        unread: list[tuple[int, concurrent.futures.Future[Any]]] = []
         if maker.streams and maker.streams < jax.process_count() and cluster.is_leader():
             log.warning(
                 "The data is read in %d streams, so several hosts fetch each. Use more shards or data.lanes.",
@@ -170,26 +216,17 @@ class Loop:
         ):
             makers = [maker, *(maker.twin() for _ in range(trainer.feeds[0] - 1))]
             feeds = [loaders.enter_context(self._batches(own)) for own in makers]
-            for step in range(self._saved + 1, trainer.steps + 1):
-                profiler.before(step, self._state)
+            for step in range(self._saved + 1, self.last_step + 1):
+                profiler.before(step, self.state)
                 unread.append((step, collector.submit(_collect, *self._dispatch(step, feeds))))
-                scoring = self.scoreboard.is_due(step, trainer.steps)
-                saving = scoring or step == trainer.steps or step % config.checkpoint_every == 0 or self._is_save_due
                 # Results are read one step late, so that the device never waits for the host.
-                while len(unread) > (0 if saving or self._stopping or step == 1 else 1):
-                    self._read(*unread.pop(0), show)
-                if self._stopping and step < trainer.steps:
-                    log.info("Saving step %s before stopping", f"{step:,}")
-                    self._save(step)
-                    raise self.stop.error()
-                # Weights that have just given a NaN must not push out the last good checkpoints.
-                if saving and (not self._skipped_in_a_row or step == trainer.steps):
-                    self._save(step)
-                    if scoring:
-                        with self._meter.paused():
-                            self._score_last_row()
-                elif scoring:
-                    self._call_back()
+                while len(unread) > (0 if self.needs_state(step) or step == 1 else 1):
+                    number, collected = unread.pop(0)
+                    results, times = collected.result()
+                    self.record(number, results, times)
+                    show(number, f"loss {results['loss']:.4f}  {self._note}")
+                if self.needs_state(step):
+                    self.end_step(step)
 
     def _dispatch(self, step: int, feeds: list[Iterator[Rows]]) -> tuple[Any, float, float]:
         """The step's results, when its examples were asked for, and when they came."""
@@ -206,29 +243,34 @@ class Loop:
                 yield rows.arrays
 
         def reports() -> jax.Array:
-            minutes, report = (
-                self.trainer.config.checkpoint_minutes,
-                np.zeros((jax.local_device_count(), len(REPORTED)), np.int32),
-            )
-            report[0] = (
-                self.stop.signal is not None,
-                broken,
-                bool(minutes and time.monotonic() - self._saved_at > 60 * minutes),
-            )
+            report = np.zeros((jax.local_device_count(), len(REPORTED)), np.int32)
+            report[0] = self.stop.signal is not None, broken, self.has_gone_unsaved
             return cluster.from_host_rows(report, sharding.row_sharding(self.trainer.mesh))
 
-        self._state, results = self.trainer.take_step(self._state, self._fixed, list(map(arrays, feeds)), reports, step)
+        self.state, results = self.trainer.take_step(self.state, self.fixed, list(map(arrays, feeds)), reports, step)
         return results, arrived - waited, arrived
 
-    def _read(self, step: int, collected: concurrent.futures.Future[Any], show: Callable[..., None]) -> None:
+    def record_many(self, results: dict[str, np.ndarray], times: np.ndarray) -> None:
+        """Takes the results of the next steps, up to a checkpoint. `times` has their start, and then each one's end."""
+        first, applied = self.step + 1, results["applied"]
+        steps = np.arange(first, first + len(applied))
+        matters = (steps % self.trainer.config.log_every == 0) | (steps == 1) | (steps == steps[-1]) | ~applied
+        matters |= np.append(self._skipped_in_a_row > 0, ~applied[:-1])
+        self._is_save_due |= self.has_gone_unsaved
+        for index in np.flatnonzero(matters).tolist():
+            moments = {"asked": times[0], "arrived": times[0], "finished": times[index + 1]}
+            self.record(first + index, {name: own[index].item() for name, own in results.items()}, moments)
+
+    def record(self, step: int, results: Row, times: dict[str, float]) -> None:
+        """Takes a step's results. Steps may be left out if they were applied and are not due in the log."""
         config, steps = self.trainer.config, self.trainer.steps
-        results, times = collected.result()
+        taken, self.step = step - self.step, step
         applied, broken = results.pop("applied"), results.pop("broken")
         self._stopping |= bool(results.pop("stop"))
         self._is_save_due |= bool(results.pop("save"))
         self._broken += broken
-        self._tally.count(config.batch_size, broken)
-        self._meter.count_step(**times)
+        self._tally.count(taken * config.batch_size, broken)
+        self._meter.count_step(**times, steps=taken)
         if step in (1, steps) or step % config.log_every == 0 or self.scoreboard.is_due(step, steps) or not applied:
             speed = self._meter.read()
             counts = {"examples_seen": step * config.batch_size, "broken_examples": self._broken}
@@ -237,7 +279,6 @@ class Loop:
                 self._call_back()
             self._note = f"{speed['examples_per_second']:,.0f} pairs/s"
         self._stopping |= bool(self.stop.signal and jax.process_count() == 1)
-        show(step, f"loss {results['loss']:.4f}  {self._note}")
         self._skipped_in_a_row = 0 if applied else self._skipped_in_a_row + 1
         if not applied:
             log.warning(

@@ -11,9 +11,9 @@ class Meter:
         self._since = self._last_finished = time.perf_counter()
         self._steps, self._waited = 0, 0.0
 
-    def count_step(self, *, asked: float, arrived: float, finished: float) -> None:
+    def count_step(self, *, asked: float, arrived: float, finished: float, steps: int = 1) -> None:
         """When the step's batch was asked for, when it came, and when the step ended."""
-        self._steps += 1
+        self._steps += steps
         # A wait costs nothing while the device is still busy with the step before.
         self._waited += max(arrived - max(asked, self._last_finished), 0)
         self._last_finished = finished

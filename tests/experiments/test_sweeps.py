@@ -5,6 +5,7 @@ import pytest
 import scipy.stats
 from etils import epath
 
+import siglip_jax
 from siglip_jax.config.schema import SweepConfig
 from siglip_jax.experiments.analysis import Analysis, Difference
 from siglip_jax.experiments.report import write_report
@@ -21,7 +22,7 @@ def test_a_sweep_is_shared_out_resumed_and_extended_and_survives_bad_runs(siglip
             "seed": 0,
             "loss.name": "sigmoid",
         }
-        settings = {field: value for field, value in tiny.items() if field != "batch_size"} | axes
+        settings = {field: value for field, value in tiny.items() if f"sweep.axes.{field}" not in axes} | axes
         status, output, _ = siglip(
             "sweep", "batch_size_emoji", "--workdir", tmp_path, "--json", *flags(settings), *options
         )
@@ -105,3 +106,8 @@ def test_the_learning_rate_is_chosen_on_validation_and_names_stay_text(tmp_path)
     assert table[0]["run"] == "'=cmd|<b>"
     assert r"=cmd\|\<b\>" in (tmp_path / "report.md").read_text()
     assert (tmp_path / "results.png").exists()
+
+
+def test_runs_keep_the_names_under_which_a_released_sweep_stored_them(tiny, tmp_path):
+    runs = siglip_jax.sweep("batch_size_emoji", tmp_path, tiny | {"seed": 0}, dry_run=True).runs
+    assert [run["run"][-10:] for run in runs] == ["632dd597bd", "667f89d455"]
