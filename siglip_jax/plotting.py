@@ -29,6 +29,7 @@ _STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS),
     "legend.frameon": False,
     "grid.alpha": 0.25,
+    "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
     "text.parse_math": False,  # A caption with dollar signs is text.
 }
 
@@ -41,17 +42,23 @@ def check_target(path: files.PathLike, inputs: Iterable[object] = ()) -> None:
 
 
 @contextlib.contextmanager
-def figure(path: files.PathLike, width: float, height: float) -> Iterator[Figure]:
-    """A figure of this size in inches, written to `path` when the block ends."""
-    target = files.absolute(path)
+def figure(path: files.PathLike, width: float, height: float, *, also_as: str = "") -> Iterator[Figure]:
+    """A figure of this size in inches, written to `path` when the block ends, and beside it in a second format."""
+    first = files.absolute(path)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         drawing = Figure(figsize=(width, height), dpi=150, layout="constrained")
         yield drawing
         fonts.add_fallbacks(drawing.findobj(Text))
-        drawing.savefig(buffer := io.BytesIO(), format=files.suffix(str(target)))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    outputs.write_sealed(target, buffer.getvalue())
+        for target in [first, first.with_suffix(f".{also_as}")] if also_as else [first]:
+            kind = files.suffix(str(target))
+            # Without a date, the same figure gives the same file.
+            drawing.savefig(
+                buffer := io.BytesIO(), format=kind, metadata={"CreationDate": None} if kind == "pdf" else None
+            )
+            drawing.set_layout_engine("none")  # Finding the layout is half of the work.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            outputs.write_sealed(target, buffer.getvalue())
 
 
 def wrapped(text: str, width: int, lines: int) -> str:

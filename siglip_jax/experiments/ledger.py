@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from siglip_jax import cluster, files, outputs
+from siglip_jax import cluster, files
 from siglip_jax.capacity.chips import Topology
 from siglip_jax.config.loading import decisive_code, is_within, result_fields
 from siglip_jax.config.schema import TrainConfig
@@ -33,7 +33,6 @@ from siglip_jax.tasks.run import Outcome
 from siglip_jax.training.step import Trainer
 
 _DUPLICATE_SAMPLE = 8192
-_UNSEALED_REPORT = re.compile(rb"# Sweep report\n\n\d+ of \d+ runs have finished\.")
 # A run's name leaves these values out. They must never change, even if a default does.
 _DEFAULTS = result_fields(TrainConfig()) | {"loss.initial_bias": -10.0}
 log = logging.getLogger(__name__)
@@ -89,15 +88,6 @@ class Ledger:
     @functools.cached_property
     def _has_legacy_runs(self) -> bool:
         return any(run.has_legacy_data for run in self._existing.values())
-
-    def check_outputs(self) -> None:
-        outputs.check_replaceable(self.folder / "results.csv", is_ours=outputs.is_sweep_table)
-        # A report from before reports were sealed is known by its first words, and its figures by that.
-        report = self.folder / "report.md"
-        content = report.read_bytes() if report.is_file() else b""
-        if not (_UNSEALED_REPORT.match(content) and b"<!-- siglip-jax" not in content):
-            for name in ("report.md", *outputs.SWEEP_FIGURES):
-                outputs.check_replaceable(self.folder / name)
 
     def _key(self, point: Point, legacy: bool = False) -> str:
         """Names a run by what decides its result, so that it is found again after the axes have changed."""

@@ -14,13 +14,13 @@ class Curve:
 
 CURVES = {
     "siglip": Curve(
-        "The paper: SigLIP B/16, 3B examples (Table 5)",
+        "SigLIP B/16, 3B examples (Table 5)",
         (512, 1024, 2048, 4096, 8192, 32_768, 98_304),
         (51.5, 57.3, 62.1, 65.3, 68.6, 69.9, 69.5),
         (47.7, 53.2, 59.3, 63.8, 66.6, 69.9, 69.7),
     ),
     "siglit": Curve(
-        "The paper: SigLiT, 900M examples (Table 8)",
+        "SigLiT, 900M examples (Table 8)",
         tuple(512 * 2**doublings for doublings in range(10)),
         (75.0, 77.2, 79.3, 80.8, 82.0, 82.7, 83.1, 83.0, 83.1, 82.1),
         (72.8, 76.0, 78.1, 79.8, 81.0, 82.1, 82.7, 82.8, 83.2, 81.7),

@@ -35,7 +35,6 @@ def of_config(point: Point) -> dict[str, str | None]:
         "train_data": _without_folders(config.data.train),
         "test_data": _without_folders(config.data.eval) or "a part of the training data that was held out",
         "optimiser": optimizer + ("" if "optimizer.learning_rate" in point.values else f", rate {own.learning_rate:g}"),
-        "axes": " ".join(point.values),
         "validation": config.sweep.validation,
         "paper_table": config.sweep.paper_table,
     }

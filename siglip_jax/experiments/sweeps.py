@@ -2,13 +2,16 @@
 
 import dataclasses
 import logging
+import os
 import re
 import shutil
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from siglip_jax import cluster, files
+from etils import epath
+
+from siglip_jax import cluster, files, outputs
 from siglip_jax.config.loading import ConfigLike, with_code
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
@@ -24,6 +27,10 @@ from siglip_jax.tasks.run import run_to_end
 
 _SECONDS_BETWEEN_TABLES = 2
 _UNFINISHED = ("pending", "started")
+_FIGURES = [
+    f"{name}.{kind}" for name in ("results", "all_metrics", "examples_needed", "paper") for kind in ("png", "pdf")
+]
+_UNSEALED_REPORT = re.compile(rb"# Sweep report\n\n\d+ of \d+ runs have finished\.")
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +52,12 @@ def sweep(
     """Runs the unfinished runs whose index is I mod N, for `shard` "I/N", and reports on all that have finished.
 
     A sweep that searches for learning rates is shared out by batch size, or by cell if it has fewer than N of those.
+    With `report_only`, `config` may be a results.csv, from which the report is drawn without any run.
     """
+    if isinstance(config, str | os.PathLike) and files.suffix(os.fspath(config)) == "csv":
+        if overrides or dry_run or not report_only:
+            raise UserError(f"{config} holds results and no config. Give it --report-only, and no other option.")
+        return _redraw(files.absolute(config), files.absolute(workdir))
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
     if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--shard takes I/N, with I from 0 to N - 1, not {shard}.")
@@ -66,7 +78,7 @@ def sweep(
     if dry_run:
         wanted = {point for cell in own for point in cell.plan(ledger.result).points}
         return SweepResult([row | ledger.cost(p) for p, row in _rows(ledger, cells).items() if p in wanted], None)
-    ledger.check_outputs()
+    _check_outputs(ledger.folder)
     if not report_only:
         _train(ledger, cells, own)
     from siglip_jax.experiments.report import write_report  # Matplotlib is slow to import.
@@ -74,10 +86,28 @@ def sweep(
     ledger.forget()
     rows = list(_rows(ledger, cells).values())
     if cluster.is_leader():
-        write_report(ledger.folder, rows, list(points[0].values), first.sweep)
+        write_report(ledger.folder, rows)
         if ledger.streams and not any(row["status"] in _UNFINISHED for row in rows):
             shutil.rmtree(ledger.streams, ignore_errors=True)
     return SweepResult(rows, str(ledger.folder / "report.md"))
+
+
+def _redraw(pattern: epath.Path, folder: epath.Path) -> SweepResult:
+    rows = table.read(pattern)
+    _check_outputs(folder)
+    from siglip_jax.experiments.report import write_report
+
+    write_report(folder, rows, with_table=pattern != folder / "results.csv")
+    return SweepResult(rows, str(folder / "report.md"))
+
+
+def _check_outputs(folder: epath.Path) -> None:
+    outputs.check_replaceable(folder / "results.csv", is_ours=outputs.is_sweep_table)
+    # A report from before reports were sealed is known by its first words, and its figures by that.
+    content = report.read_bytes() if (report := folder / "report.md").is_file() else b""
+    is_unsealed = _UNSEALED_REPORT.match(content) and b"<!-- siglip-jax" not in content
+    for name in {"report.md", *_FIGURES} - ({"report.md", *outputs.SWEEP_FIGURES} if is_unsealed else set()):
+        outputs.check_replaceable(folder / name)
 
 
 def _share(cells: list[Cell], shard: int, shards: int) -> list[Cell]:

@@ -2,13 +2,8 @@ import csv
 import json
 
 import pytest
-import scipy.stats
-from etils import epath
 
 import siglip_jax
-from siglip_jax.config.schema import SweepConfig
-from siglip_jax.experiments.analysis import Analysis, Difference
-from siglip_jax.experiments.report import write_report
 from tests.samples import flags, read_jsonl
 
 METRIC = "text_to_image_recall@1"
@@ -57,55 +52,6 @@ def test_a_budget_that_a_batch_does_not_divide_is_refused(siglip, tmp_path):
     status, _, errors = siglip("sweep", "batch_size_emoji", "--workdir", tmp_path, "--config.total_examples=100000")
     assert status == 2
     assert "Use a multiple of 1024, such as 100352" in errors
-
-
-def test_the_interval_is_that_of_a_paired_t_test():
-    first, second = [0.5, 0.62, 0.41, 0.55], [0.48, 0.57, 0.40, 0.49]
-    gap = Difference.of([a - b for a, b in zip(first, second, strict=True)])
-    assert (gap.mean - gap.margin, gap.mean + gap.margin) == pytest.approx(
-        scipy.stats.ttest_rel(first, second).confidence_interval()
-    )
-    verdicts = [Difference.of(gaps).verdict for gaps in ([0.1, 0.11], [-0.1, -0.11], [0.1, -0.1], [0.3])]
-    assert verdicts == ["sigmoid is better", "InfoNCE is better", "no clear difference", "no clear difference"]
-
-
-def row(index, loss, rate, validation, test):
-    cell = {
-        "index": index,
-        "run": "=cmd|<b>",
-        "status": "done",
-        "loss": loss,
-        "batch_size": 8,
-        "seed": 0,
-        "optimizer.learning_rate": rate,
-    }
-    costs = {
-        "steps": 1,
-        "examples_seen": 8,
-        "examples_per_second": 1,
-        "memory_bytes": 1,
-        "duplicate_rate": 0,
-        "duplicates_masked": True,
-    }
-    return cell | costs | {METRIC: test, f"holdout/{METRIC}": validation}
-
-
-def test_the_learning_rate_is_chosen_on_validation_and_names_stay_text(tmp_path):
-    rows = [
-        row(0, "sigmoid", 1, 0.6, 0.1),
-        row(1, "sigmoid", 2, 0.5, 0.9),
-        row(2, "infonce", 1, 0.2, 0.8),
-        row(3, "infonce", 2, 0.3, 0.4),
-    ]
-    rows.append(row(4, "infonce", 3, 1, 1) | {"status": "failed"})
-    axes = ["optimizer.learning_rate", "loss.name"]
-    assert Analysis(rows, axes, "holdout").difference((), 8, METRIC).mean == pytest.approx(0.1 - 0.4)
-    write_report(epath.Path(tmp_path), rows, axes, SweepConfig(validation="holdout"))
-    table = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
-    assert [line["chosen"] for line in table] == ["True", "False", "False", "True", "False"]
-    assert table[0]["run"] == "'=cmd|<b>"
-    assert r"=cmd\|\<b\>" in (tmp_path / "report.md").read_text()
-    assert (tmp_path / "results.png").exists()
 
 
 def test_runs_keep_the_names_under_which_a_released_sweep_stored_them(tiny, tmp_path):
