@@ -34,7 +34,7 @@ def _style(analysis: Analysis, series: Series) -> dict[str, Any]:
 def _add_legend(figure: Any, *more: Line2D) -> None:
     """Below the panels, where it covers no data."""
     lines = [*(line for axes in figure.axes for line in axes.get_legend_handles_labels()[0]), *more]
-    named = {line.get_label(): line for line in lines}
+    named = {str(line.get_label()): line for line in lines}
     columns = max(int(figure.get_figwidth() / (0.6 + 0.06 * max(map(len, named)))), 1)
     figure.legend(named.values(), named, loc="outside lower center", ncols=columns, fontsize=8)
 
