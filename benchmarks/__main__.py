@@ -36,7 +36,9 @@ class Benchmarks:
 
     def gpu(self) -> None:
         """The GPU's tests, the step beside compiled open_clip, the losses, and a real run."""
-        environment = os.environ | {"JAX_PLATFORMS": "cuda"} if self._on_gpu else None
+        if not self._on_gpu:
+            sys.exit("JAX finds no GPU.")
+        environment = os.environ | {"JAX_PLATFORMS": "cuda"}
         with subprocess.Popen(
             [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"], env=environment
         ) as tests:

@@ -21,6 +21,8 @@ from benchmarks.measuring import print_table
 from siglip_jax.allocator import reuse_freed_memory
 
 BATCH, SEEDS, EARLY = 128, (0, 1, 2), 0.8
+# The other methods take the rate that Muon chose.
+RATES = {"adamw_bias_-10": [0.001, 0.003, 0.009], "adamw": [0.001, 0.003, 0.009], "muon": [0.003, 0.009, 0.027]}
 Settings = dict[str, Any]
 
 
@@ -33,7 +35,6 @@ def methods(resolution: int, embeddings: str) -> dict[str, Settings]:
         "adamw": plain | {"optimizer.name": "adamw"},
         "muon": plain,
         "default": {},
-        "infonce": {"loss.name": "infonce"},
         "ema": {"optimizer.ema_decay": 0.98},
         "layer_decay": {"optimizer.layer_decay": 0.75},
         "crop_and_flip": {"data.augment.min_crop_area": 0.6, "data.augment.flip": True},
@@ -65,13 +66,13 @@ def seconds_per_example(settings: Settings, epoch: int) -> float:
 
 
 def tuned(settings: Settings, rates: list[float], metric: str) -> dict[str, Any]:
-    """The rate is chosen with the first seed, on a tenth of the training data. A best one at the edge adds another."""
+    """Of several rates, the first seed chooses on a tenth of the training data. A best one at the edge adds another."""
     settings = settings | {"data.holdout": 0.1, "sweep.validation": "holdout", "checkpoint_every": 10**6}
     tried: dict[float, dict[str, float]] = {}
     while rates:
         tried |= {rate: _train(settings | {"optimizer.learning_rate": rate}) for rate in rates}
         best = max(tried, key=lambda rate: tried[rate][f"holdout/{metric}"])
-        rates = [best / 3] * (best == min(tried)) + [best * 3] * (best == max(tried)) if len(tried) < 5 else []
+        rates = [best / 3] * (best == min(tried)) + [best * 3] * (best == max(tried)) if 1 < len(tried) < 5 else []
     others = [_train(settings | {"optimizer.learning_rate": best, "seed": seed}) for seed in SEEDS[1:]]
     return {"rate": best, "scores": [own[metric] for own in (tried[best], *others)]}
 
@@ -104,7 +105,7 @@ def main() -> None:
     budgets = json.loads(file.read_text())
     for name in () if args.budgets_only else args.methods or every:
         if not (path := args.out / f"{name}.json").exists():
-            rates = [0.001, 0.003, 0.009] if name.startswith("adamw") else [0.003, 0.009, 0.027]
+            rates = RATES.get(name) or [json.loads((args.out / "muon.json").read_text())["rate"]]
             path.write_text(json.dumps(tuned(every[name] | {"total_examples": budgets[name]}, rates, args.metric)))
     found = {name: json.loads(path.read_text()) for name in every if (path := args.out / f"{name}.json").exists()}
     rows = [

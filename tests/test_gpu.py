@@ -20,14 +20,18 @@ from tests.samples import read_jsonl
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.parametrize("precision", ["highest", "high"])
 @pytest.mark.parametrize("name", losses.LOSSES)
-def test_the_losses_are_exact_at_a_large_scale(name):
-    losses.assert_equals_dense(name, (*losses.pairs(512), *losses.scalars(name, 117.0)), tile_size=256)
+def test_the_losses_are_exact_at_a_large_scale(name, precision):
+    losses.assert_equals_dense(
+        name, (*losses.pairs(512), *losses.scalars(name, 117.0)), tile_size=256, precision=precision
+    )
 
 
 def test_float32_is_exact_and_cudnn_in_bfloat16_is_close_with_its_gradient():
     shape, fused = towers.architecture(style="clip"), Compute.on(sharding.make_mesh(devices=jax.devices()[:1]))
     assert fused.fused_attention
+    fused = dataclasses.replace(fused, residual_dtype="bfloat16")
     params, cotangent = towers.noisy_params(DualEncoder(shape)), towers.RNG.normal(size=(3, 64))
 
     def run(compute):
@@ -52,6 +56,18 @@ def test_a_run_learns_and_resumes(trained, tmp_path):
     assert siglip_jax.train(RunFolder(trained).config, tmp_path / "run").loss == pytest.approx(
         rows[-1]["loss"], rel=0.02
     )
+
+
+def test_stages_a_teacher_and_muon_run_in_microbatches(trained, tiny, tmp_path):
+    recipe = {
+        "stages": [{"until": 0.5, "resolution": 8, "text_length": 4}],
+        "drop_patches": 0.25,
+        "microbatch_size": 12,
+    }
+    recipe |= {"distill.teacher": str(trained), "optimizer.name": "muon", "total_examples": 24 * 80, "data.eval": None}
+    siglip_jax.train("emoji", tmp_path, tiny | recipe)
+    rows = read_jsonl(tmp_path / "metrics.jsonl")
+    assert rows[-1]["distill"] < rows[0]["distill"] / 2
 
 
 def test_a_projector_learns_and_generates(trained, pairs, tmp_path):

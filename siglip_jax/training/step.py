@@ -19,6 +19,7 @@ from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
 from siglip_jax.models.compute import Compute, Remat
 from siglip_jax.training import averaging
+from siglip_jax.training.compiler import compiler_options
 from siglip_jax.training.gradient import Gradient
 from siglip_jax.training.hooks import Batch, Context, Helper, Hooks
 from siglip_jax.training.host_feed import HostFedStep, light_fields
@@ -27,7 +28,6 @@ from siglip_jax.training.microbatches import Replicas
 from siglip_jax.training.muon import muon_flops
 from siglip_jax.training.objective import Objective
 from siglip_jax.training.optimizer import make_optimizer, response
-from siglip_jax.training.overlap import overlap_options
 from siglip_jax.training.schedule import Schedule
 from siglip_jax.training.sizing import MEASURED_ROWS, Hardware, choose_execution, compute_on, measured_costs
 from siglip_jax.trees import Tree
@@ -102,7 +102,7 @@ class Trainer:
         self.compute = compute_on(config, self.mesh, self.execution.remat)
         self.state_shapes, self.fixed_shapes = (sharding.abstract_state(tree, self.mesh) for tree in (state, fixed))
         self._state_shardings = sharding.state_shardings(state, self.mesh)
-        self._jit = functools.partial(jax.jit, compiler_options=overlap_options(self.mesh))
+        self._jit = functools.partial(jax.jit, compiler_options=compiler_options(self.mesh, self.compute.dtype))
         self._results = self._state_shardings, sharding.replicated(self.mesh)
         self.step: Any = self._jit(self._step, donate_argnums=0, out_shardings=self._results)
         self._host_fed = {own.last: self._host_fed_step(own) for own in self.phases if self.execution.host_fed}

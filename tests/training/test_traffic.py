@@ -19,7 +19,7 @@ from siglip_jax.config.loading import resolve
 from siglip_jax.experiments.planning import trainer_without_data
 from siglip_jax.losses import infonce_loss
 from siglip_jax.ring_order import physical_cycle
-from siglip_jax.training import overlap
+from siglip_jax.training import compiler
 from siglip_jax.training.sizing import Hardware
 from tests import dense
 from tests.samples import read_jsonl
@@ -118,10 +118,10 @@ def test_the_loss_follows_that_order_with_the_same_result(monkeypatch):
 
 def test_overlap_options_that_the_compiler_lacks_are_dropped_and_the_users_flags_win(monkeypatch):
     mesh = sharding.make_mesh()
-    monkeypatch.setitem(overlap._OPTIONS, "cpu", overlap._OPTIONS["tpu"] | overlap._OPTIONS["gpu"])
-    assert overlap.overlap_options(mesh).keys() == {"optimization_level"}
+    monkeypatch.setitem(compiler._OVERLAP, "cpu", compiler._OVERLAP["tpu"] | compiler._OVERLAP["gpu"])
+    assert compiler.compiler_options(mesh, "float32").keys() == {"optimization_level"}
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_latency_hiding_scheduler=false")
-    assert not overlap.overlap_options(mesh)
+    assert not compiler.compiler_options(mesh, "float32")
 
 
 @pytest.mark.parametrize("changes", [{}, {"terms": [GAP, TOKENS], "mesh.fsdp": 2, "freeze.image_layers": 1}])

@@ -1,4 +1,4 @@
-"""The compiler options with which MaxText and NVIDIA's JAX-Toolbox overlap collectives with arithmetic.
+"""Compiler options for the step: MaxText's and NVIDIA's for overlapping collectives, and our own for a GPU's products.
 
 They are given to single programs, where an unknown one raises an error. In XLA_FLAGS it would abort the process.
 """
@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from siglip_jax.sharding import platform_of
 
-_OPTIONS: dict[str, dict[str, Any]] = {
+_OVERLAP: dict[str, dict[str, Any]] = {
     "tpu": dict.fromkeys(
         (
             "xla_enable_async_all_gather",
@@ -28,14 +28,16 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     ),
     "gpu": {"optimization_level": 19},  # O1, by its number in XLA.
 }
+# On an H100, cuBLAS on each product alone runs B/16 about 2% faster, and the step compiles a fifth sooner.
+_PLAIN_PRODUCTS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 # JAX adds this one to LIBTPU_INIT_ARGS itself.
 _NOT_THE_USERS = "--xla_tpu_use_enhanced_launch_barrier"
 log = logging.getLogger(__name__)
 
 
-def overlap_options(mesh: Any) -> dict[str, Any]:
-    """None for one device, or for a user who has set flags of their own."""
-    if not isinstance(mesh, Mesh) or mesh.size == 1:
+def compiler_options(mesh: Any, dtype: str) -> dict[str, Any]:
+    """None for a user who has set flags of their own."""
+    if not isinstance(mesh, Mesh):
         return {}
     platform = platform_of(mesh)
     flags = os.environ.get("LIBTPU_INIT_ARGS" if platform == "tpu" else "XLA_FLAGS", "").split()
@@ -45,7 +47,9 @@ def overlap_options(mesh: Any) -> dict[str, Any]:
     )
     if is_tuned or jax.config.jax_optimization_level != "UNKNOWN":  # type: ignore[attr-defined]
         return {}
-    return {name: value for name, value in _OPTIONS.get(platform, {}).items() if _is_known(name, value)}
+    options = _OVERLAP.get(platform, {}) if mesh.size > 1 else {}
+    options = options | (_PLAIN_PRODUCTS if (platform, dtype) == ("gpu", "bfloat16") else {})
+    return {name: value for name, value in options.items() if _is_known(name, value)}
 
 
 @functools.cache
