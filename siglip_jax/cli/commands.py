@@ -197,8 +197,9 @@ def _plot(args: Namespace) -> Output:
 
 
 def _export(args: Namespace) -> Output:
-    path = str(siglip_jax.export(args.model, args.out))
-    return Output({"path": path}, path)
+    path = str(siglip_jax.export(args.model, args.out, format=args.format, push=args.push, public=args.public))
+    pushed = {"pushed_to": args.push} if args.push else {}
+    return Output({"path": path} | pushed, f"{path}, pushed to {args.push}" if args.push else path)
 
 
 def _check_data(args: Namespace) -> Output:

@@ -5,7 +5,7 @@ from typing import Any
 
 from siglip_jax.errors import UserError
 
-_MODEL = "a run's folder (RUN, RUN@STEP, RUN@best), a saved model, or a Hugging Face id or folder"
+_MODEL = "a run's folder (RUN, RUN@STEP, RUN@best), a saved model, a Hub id (ID@REVISION) or folder, or a .npz"
 _DATA = "a path, a glob, a gs:// URL or tfds:NAME:SPLIT"
 _CONFIG = "a config file, or the name of a built-in one, such as emoji or finetune"
 _EMBEDDINGS = "files from `siglip embed`, or a glob"
@@ -155,8 +155,13 @@ def _parser() -> argparse.ArgumentParser:
     plot.add_argument("--pairs", type=_positive, default=100, help="pairs on the map (100)")
     plot.add_argument("--matrix", type=_positive, default=8, help="pairs in the matrix (8)")
 
-    export = command("export", "Write a model in Hugging Face's format.", model=True)
+    export = command("export", "Write a model for transformers or open_clip, with a model card.", model=True)
     export.add_argument("--out", required=True, metavar="DIR")
+    export.add_argument(
+        "--format", choices=["transformers", "open_clip"], default="transformers", help="(transformers)"
+    )
+    export.add_argument("--push", metavar="OWNER/NAME", help="upload the folder to this repository on the Hub")
+    export.add_argument("--public", action="store_true", help="make a new repository public")
 
     data = commands.add_parser("data", help="Check a data set.").add_subparsers(dest="action", required=True)
     check = command("check", "Count a data set, find what is broken, and draw some examples.", under=data)

@@ -59,10 +59,19 @@ class DualEncoderModel(Model):
     @property
     def image_fingerprint(self) -> str | None:
         """Of the image tower as it is now, which a user may have changed since it was loaded."""
-        tower = self.description.architecture.image
-        if tower is None or "image" not in self.params:
+        if self.description.architecture.image is None or "image" not in self.params:
             return self.stored.image_fingerprint if self.stored else self.description.image_fingerprint
+        is_as_loaded = self.stored and self.reference and self.description is self.stored.description
+        return self._fingerprint_as_loaded if is_as_loaded else self._fingerprint()
+
+    def _fingerprint(self) -> str:
+        tower = self.description.architecture.image
         return fingerprints.image_fingerprint(tower, self.preprocessing, self.params["image"])
+
+    @functools.cached_property
+    def _fingerprint_as_loaded(self) -> str:
+        """Hashing the tower takes as long as embedding a picture."""
+        return self._fingerprint()
 
     def encode_images(self, images: Iterable[ImageLike] | ImageLike) -> Embeddings:
         """Unit-length embeddings of paths, PIL images, encoded bytes or `uint8` arrays."""

@@ -4,11 +4,12 @@ from typing import Protocol, runtime_checkable
 
 from siglip_jax import files
 from siglip_jax.errors import UserError
-from siglip_jax.storage import saved_model
+from siglip_jax.storage import big_vision, saved_model
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.huggingface import vlm
 from siglip_jax.storage.huggingface.dual_encoder import HuggingFaceDualEncoder
-from siglip_jax.storage.huggingface.repository import Repository, is_hugging_face
+from siglip_jax.storage.huggingface.open_clip import OpenClipModel
+from siglip_jax.storage.huggingface.repository import OPEN_CLIP_CONFIG, Repository, is_hugging_face
 from siglip_jax.storage.stored_model import StoredModel
 
 _HUGGING_FACE = dict.fromkeys(vlm.KINDS, vlm.HuggingFaceVlm)
@@ -35,7 +36,7 @@ ModelLike = files.PathLike | StoredModel | Loaded
 
 
 def open_model(model: ModelLike, family: str | None = None) -> StoredModel:
-    """A run (`RUN`, `RUN@STEP` or `RUN@best`), a saved model, a Hugging Face id or folder, or a loaded model."""
+    """A run (`RUN`, `RUN@STEP` or `RUN@best`), a saved model, a Hub id or folder, a `.npz`, or a loaded model."""
     stored = (
         model.as_stored() if isinstance(model, Loaded) else model if isinstance(model, StoredModel) else _open(model)
     )
@@ -51,6 +52,8 @@ def check_family(model: _Described, family: str | None) -> None:
 
 
 def _open(model: files.PathLike) -> StoredModel:
+    if files.suffix(str(model)) == "npz" and files.absolute(model).is_file():
+        return big_vision.BigVisionModel(files.absolute(model))
     if not is_hugging_face(model):
         from siglip_jax.storage.run_folder import RunModel, find_run  # Orbax and Grain are slow to import.
 
@@ -59,6 +62,9 @@ def _open(model: files.PathLike) -> StoredModel:
     if (files.absolute(model) / saved_model.FILE).exists():
         return saved_model.SavedModel(files.absolute(model))
     repository = Repository(model)
+    if repository.config_name == OPEN_CLIP_CONFIG:
+        with repository.reading_settings():
+            return OpenClipModel(repository)
     if "model_type" not in repository.config:
         raise UserError(
             f"{repository.name} has another program's config.json, so it is neither a run nor a Hugging Face model."

@@ -26,7 +26,7 @@ class TensorFile:
     """Reads into the caller's arrays. The library maps the file, which would keep a second copy of it resident."""
 
     def __init__(self, path: epath.Path) -> None:
-        self._path, local = path, _local_copy(path)
+        self._path, local = path, local_copy(path)
         try:
             self.metadata: dict[str, str] = safetensors.safe_open(local, "numpy").metadata() or {}
         except safetensors.SafetensorError as error:
@@ -77,7 +77,7 @@ def empty_for_device(like: Any) -> np.ndarray:
     return memory[start : start + size].view(like.dtype).reshape(like.shape)
 
 
-def _local_copy(path: epath.Path) -> str:
+def local_copy(path: epath.Path) -> str:
     """An object in a bucket is downloaded once, into the user's cache."""
     if not files.is_remote(path):
         return str(path)
@@ -106,4 +106,6 @@ def write_tensors(file: IO[bytes], tensors: Mapping[str, np.ndarray], metadata: 
 
 
 def tensor_bytes(tensor: np.ndarray) -> memoryview:
+    if not tensor.flags.c_contiguous:
+        copy_transposing(tensor, tensor := np.empty(tensor.shape, "<f4"))
     return np.ascontiguousarray(tensor, "<f4").data.cast("B")

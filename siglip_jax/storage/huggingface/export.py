@@ -1,4 +1,4 @@
-"""Writes a model as a folder that `AutoModel` and `AutoProcessor` load."""
+"""Writes a model as a folder that `transformers` or open_clip loads."""
 
 import contextlib
 import json
@@ -11,34 +11,82 @@ from typing import Any
 import numpy as np
 
 from siglip_jax import files
-from siglip_jax.errors import UserError
+from siglip_jax.data.tokenizer import Tokenizer
+from siglip_jax.errors import UserError, suggest
 from siglip_jax.models.architecture import Architecture
-from siglip_jax.storage.huggingface import configs, names
+from siglip_jax.storage.huggingface import configs, hub, names, open_clip
+from siglip_jax.storage.huggingface.model_card import model_card
+from siglip_jax.storage.huggingface.repository import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS
 from siglip_jax.storage.huggingface.weights import to_tensors
 from siglip_jax.storage.models import ModelLike, open_model
+from siglip_jax.storage.stored_model import StoredModel
 from siglip_jax.storage.tensor_files import write_tensors
 
 _FIXED = {
     "image": ("pooling", "projector", "patch_bias", "input_norm", "cross_attention"),
     "text": ("pooling", "projector", "causal", "projector_bias", "cross_attention"),
 }
+Tensors = dict[str, np.ndarray]
 
 
-def export(model: ModelLike, out: files.PathLike) -> Path:
-    """Writes MODEL, or a loaded model, to the new or empty folder `out`, in Hugging Face's format."""
+def export(
+    model: ModelLike,
+    out: files.PathLike,
+    *,
+    format: str = "transformers",
+    push: str | None = None,
+    public: bool = False,
+) -> Path:
+    """Writes MODEL, or a loaded model, with a model card to the new or empty folder `out`.
+
+    `format` is "transformers" or "open_clip". `push` names a repository on the Hub to upload the folder to. If that is
+    new, it is private unless `public` is set.
+    """
     folder = files.absolute(out)
+    if format not in _FORMATS:
+        raise UserError(f"There is no format {format!r}. {suggest(format, _FORMATS)}")
     if files.is_remote(folder):
         raise UserError("Export to a local folder, and copy that to the bucket.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Export to a new folder.")
+    if push is not None:
+        hub.check_can_push(push)
+    elif public:
+        raise UserError("--public goes with --push OWNER/NAME.")
     stored = open_model(model, "dual_encoder")
+    architecture = stored.description.architecture
+    if architecture.image is None or architecture.text is None:
+        raise UserError(
+            f"This model has no {'text' if architecture.image else 'image'} tower, and the format needs both."
+        )
+    weights_name, convert = _FORMATS[format]
+    tensors, settings = convert(stored, push or folder.name)
+    # A loaded model is described by what it came from, as long as its weights are still those.
+    origin = getattr(model, "stored", None) if getattr(model, "reference", None) else None
+    documents = {name: json.dumps(own, indent=2) for name, own in settings.items()} | {
+        "tokenizer.json": stored.tokenizer.definition.to_str(),
+        "README.md": model_card(origin or stored, format, folder.name, push),
+    }
+    _write_folder(Path(folder), weights_name, tensors, documents)
+    if push:
+        hub.push(Path(folder), push, public=public)
+    return Path(folder)
+
+
+def _for_open_clip(stored: StoredModel, name: str) -> tuple[Tensors, dict[str, Any]]:
+    config = open_clip.write_config(stored.description, tokenizer_name=name)
+    tensors = to_tensors(open_clip.tensor_names(config["model_cfg"]), stored.read_to_host(stored.shapes))
+    return tensors, {OPEN_CLIP_CONFIG: config, "tokenizer_config.json": _tokenizer_config(stored.tokenizer)}
+
+
+def _for_transformers(stored: StoredModel, _: str) -> tuple[Tensors, dict[str, Any]]:
     architecture, preprocessing, tokenizer = (
         stored.description.architecture,
         stored.description.preprocessing,
         stored.tokenizer,
     )
     kind = _format_for(architecture)
-    assert architecture.image and architecture.text and preprocessing and tokenizer
+    assert preprocessing
     eos_id = {"eos": architecture.text.eos_id, "highest_id": configs.LEGACY_EOS}.get(
         architecture.text.pooling, tokenizer.eos_id
     )
@@ -56,7 +104,18 @@ def export(model: ModelLike, out: files.PathLike) -> Path:
         for tower in ("text_config", "vision_config"):
             config[tower]["projection_dim"] = architecture.embed_dim
     processor = {"processor_class": "SiglipProcessor" if kind == "siglip" else "CLIPProcessor"}
-    tokenizer_config = {
+    return tensors, {
+        "config.json": config,
+        "tokenizer_config.json": _tokenizer_config(tokenizer) | processor,
+        "preprocessor_config.json": configs.preprocessor_config(preprocessing) | processor,
+    }
+
+
+_FORMATS = {"transformers": ("model.safetensors", _for_transformers), "open_clip": (OPEN_CLIP_WEIGHTS, _for_open_clip)}
+
+
+def _tokenizer_config(tokenizer: Tokenizer) -> dict[str, Any]:
+    return {
         "tokenizer_class": "PreTrainedTokenizerFast",
         # An attention mask would change the result: these towers read their padding.
         "model_input_names": ["input_ids"],
@@ -64,12 +123,9 @@ def export(model: ModelLike, out: files.PathLike) -> Path:
         "padding_side": "right",
         "pad_token": tokenizer.definition.id_to_token(tokenizer.pad_id),
     }
-    documents = {
-        "config.json": json.dumps(config, indent=2),
-        "tokenizer.json": tokenizer.definition.to_str(),
-        "tokenizer_config.json": json.dumps(tokenizer_config | processor, indent=2),
-        "preprocessor_config.json": json.dumps(configs.preprocessor_config(preprocessing) | processor, indent=2),
-    }
+
+
+def _write_folder(folder: Path, weights_name: str, tensors: Tensors, documents: dict[str, str]) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears whole or not at all, and nothing has a name until all is on the disk.
     staging = Path(folder.parent, f".export-{uuid.uuid4().hex[:8]}")
@@ -77,9 +133,9 @@ def export(model: ModelLike, out: files.PathLike) -> Path:
         with contextlib.ExitStack() as stack:
             drafts = {
                 name: stack.enter_context(files.draft(staging / name, folder=folder.parent))
-                for name in ("model.safetensors", *documents)
+                for name in (weights_name, *documents)
             }
-            write_tensors(drafts["model.safetensors"], tensors, {"format": "pt"})
+            write_tensors(drafts[weights_name], tensors, {"format": "pt"})
             for name, document in documents.items():
                 drafts[name].write(document.encode())
             for file in drafts.values():
@@ -89,14 +145,10 @@ def export(model: ModelLike, out: files.PathLike) -> Path:
         staging.replace(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    return Path(folder)
 
 
 def _format_for(architecture: Architecture) -> str:
-    if architecture.image is None or architecture.text is None:
-        raise UserError(
-            f"This model has no {'text' if architecture.image else 'image'} tower, and the format needs both."
-        )
+    assert architecture.text
     obstacles = {}
     for kind in names.DUAL_ENCODERS:
         needed = {"image": configs.IMAGE_DEFAULTS[kind], "text": configs.TEXT_DEFAULTS[kind]}

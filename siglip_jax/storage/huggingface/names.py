@@ -1,6 +1,6 @@
 """Our parameter names beside those of `transformers`. Loading and export both read these tables."""
 
-from siglip_jax.storage.huggingface.weights import Table, Tensor
+from siglip_jax.storage.huggingface.weights import Table, Tensor, packed
 
 _BLOCK = {
     "attention_norm": "layer_norm1",
@@ -27,7 +27,7 @@ def image_tower(theirs: str) -> Table:
         **_blocks("image", theirs),
         "image/final_norm": f"{theirs}.post_layernorm",
         "image/pool/probe": Tensor(f"{theirs}.head.probe", leading_ones=1),
-        **{f"image/pool/attention/{name}": f"{theirs}.head.attention.in_proj" for name in ("query", "key", "value")},
+        **packed("image/pool/attention", f"{theirs}.head.attention.in_proj_"),
         "image/pool/attention/out": f"{theirs}.head.attention.out_proj",
         "image/pool/mlp_norm": f"{theirs}.head.layernorm",
         "image/pool/mlp/up": f"{theirs}.head.mlp.fc1",

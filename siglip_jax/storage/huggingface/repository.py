@@ -11,21 +11,24 @@ from typing import Any
 from etils import epath
 
 from siglip_jax import files, text
-from siglip_jax.errors import TransportError, UserError
+from siglip_jax.errors import UserError
+from siglip_jax.storage.huggingface import hub
 from siglip_jax.storage.tensor_files import TensorFile
 
-_HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+_HUB_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@\w[\w./-]*)?")
+OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+_NO_PICKLES = "Pickled weights (.bin, .pt) can run code, so they are never read"
 
 
-def _is_hub_id(name: str) -> bool:
+def is_hub_id(name: str) -> bool:
     match = _HUB_ID.fullmatch(name)
     # runs/typo looks like a Hub id, but a name from this disk should not be sent out.
     return match is not None and not Path(match[1]).is_dir()
 
 
 def is_hugging_face(model: files.PathLike) -> bool:
-    """Whether MODEL is a Hub id, or a folder with a config.json from `transformers`."""
-    if _is_hub_id(os.fspath(model)):
+    """Whether MODEL is a Hub id, or a folder that `transformers` or open_clip wrote."""
+    if is_hub_id(os.fspath(model)) or (files.absolute(model) / OPEN_CLIP_CONFIG).is_file():
         return True
     path = files.absolute(model) / "config.json"
     config = text.parse_json(path.read_bytes(), path) if path.is_file() else None
@@ -38,48 +41,41 @@ class Repository:
     def __init__(self, model: files.PathLike) -> None:
         self.name, self._folder = os.fspath(model), files.absolute(model)
         self._on_hub = not self._folder.exists()
-        if self._on_hub and not _is_hub_id(self.name):
+        if self._on_hub and not is_hub_id(self.name):
             raise UserError(
                 f"There is no model at {self.name}. MODEL is a run's folder, or a Hugging Face folder or id."
             )
         if not self._on_hub:
             self.name = str(self._folder)
-        self.config: dict[str, Any] = self.json("config.json") if self._on_hub or self._folder.is_dir() else {}
+        self.config_name, self.config = self._read_config()
         if not self.config:
             raise UserError(
                 f"{self.name} has no config.json, so it is neither a run's folder nor a Hugging Face model."
             )
 
-    def file(self, name: str) -> epath.Path | None:
-        if not self._on_hub:
-            return self._folder / name if (self._folder / name).exists() else None
-        import huggingface_hub  # Slow to import.
+    def _read_config(self) -> tuple[str, dict[str, Any]]:
+        """That of `transformers` if there is one, and else that of open_clip."""
+        if not (self._on_hub or self._folder.is_dir()):
+            return "config.json", {}
+        config, failure = dict[str, Any](), None
+        if not (
+            self._on_hub and hub.is_cached(self.name, OPEN_CLIP_CONFIG) and not hub.is_cached(self.name, "config.json")
+        ):
+            try:
+                config = self.json("config.json")
+            except UserError as error:
+                failure = error
+        with contextlib.suppress(*[UserError] * bool(failure)):
+            if "model_type" not in config and (other := self.json(OPEN_CLIP_CONFIG)):
+                return OPEN_CLIP_CONFIG, other
+        if failure:
+            raise failure
+        return "config.json", config
 
-        # A cached model is used as it is, which needs no network.
-        cached = huggingface_hub.try_to_load_from_cache(self.name, name)
-        if cached is not None:
-            return epath.Path(cached) if isinstance(cached, str) else None
-        try:
-            return epath.Path(huggingface_hub.hf_hub_download(self.name, name))
-        except (huggingface_hub.errors.EntryNotFoundError, OSError, ValueError) as error:
-            # A mirror of the Hub answers with a bare 404.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            is_absent = isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError)
-            if (
-                is_absent
-                or (status == 404 and name != "config.json")
-                or (name != "config.json" and not name.endswith(".safetensors") and huggingface_hub.is_offline_mode())
-            ):
-                return None
-            status = status or getattr(getattr(error, "response", None), "status_code", None)
-            is_unreachable = status is None and isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError)
-            is_transient = status in (408, 429, *range(500, 600)) or (
-                is_unreachable and not huggingface_hub.is_offline_mode()
-            )
-            raise (TransportError if is_transient else UserError)(
-                f"{self.name} is not a folder here, and its {name} could not be fetched from Hugging Face: "
-                f"{str(error).strip().splitlines()[0]}"
-            ) from None
+    def file(self, name: str) -> epath.Path | None:
+        if self._on_hub:
+            return hub.fetch(self.name, name)
+        return self._folder / name if (self._folder / name).exists() else None
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.file(name)
@@ -89,15 +85,23 @@ class Repository:
         return value
 
     def weight_files(self) -> list[epath.Path]:
-        if self.file("model.safetensors"):
-            names = ["model.safetensors"]
-        else:
-            names = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
-        if not names:
+        if self.config_name == OPEN_CLIP_CONFIG:
+            if not (path := self.file(OPEN_CLIP_WEIGHTS)):
+                raise UserError(f"{self.name} has no {OPEN_CLIP_WEIGHTS}. {_NO_PICKLES}: save them as safetensors.")
+            return [path]
+        paths = self._own_weight_files()
+        if not paths and self._on_hub and (converted := hub.converted_copy(self.name)):
+            paths = Repository(converted)._own_weight_files()
+        if not paths:
             raise UserError(
-                f"{self.name} has no model.safetensors. Pickled weights (.bin, .pt) can run code, so they are never "
-                "read: save the model again with `save_pretrained`."
+                f"{self.name} has no model.safetensors. {_NO_PICKLES}: save the model again with `save_pretrained`."
             )
+        return paths
+
+    def _own_weight_files(self) -> list[epath.Path]:
+        if path := self.file("model.safetensors"):
+            return [path]
+        names = sorted(set(self.json("model.safetensors.index.json").get("weight_map", {}).values()))
         paths = {name: self.file(name) if Path(name).name == name else None for name in names}
         if lacking := [name for name, path in paths.items() if path is None]:
             raise UserError(f"{self.name} lacks {lacking[0]}, which its index lists.")
@@ -111,8 +115,9 @@ class Repository:
         except UserError:
             raise
         except (TypeError, KeyError, AttributeError, IndexError, ValueError, ZeroDivisionError) as error:
+            writer = "open_clip" if self.config_name == OPEN_CLIP_CONFIG else "`transformers`"
             raise UserError(
-                f"{self.name} has a config.json, or other settings, that are not as `transformers` writes them "
+                f"{self.name} has a {self.config_name}, or other settings, that are not as {writer} writes them "
                 f"({type(error).__name__}: {error})."
             ) from error
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import jax
@@ -16,7 +16,6 @@ from siglip_jax.errors import UserError
 from siglip_jax.storage.huggingface.repository import Repository
 from siglip_jax.storage.tensor_files import copy_transposing, empty_for_device
 
-_PACKED = ("query", "key", "value")
 _SUFFIXES = {"kernel": "weight", "scale": "weight", "excess": "weight", "bias": "bias"}
 
 
@@ -50,8 +49,21 @@ class Tensor:
     leading_ones: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A table entry for a dense layer that is one of `count` in a tensor. `name` is followed by "weight" or "bias"."""
+
+    name: str
+    index: int
+    count: int = 3
+
+
+def packed(ours: str, theirs: str, parts: Sequence[str] = ("query", "key", "value")) -> dict[str, Packed]:
+    return {f"{ours}/{part}": Packed(theirs, index, len(parts)) for index, part in enumerate(parts)}
+
+
 # Our module or array -> theirs. `{}` stands for a layer's number, and marks our array as stacked.
-Table = Mapping[str, str | Tensor]
+Table = Mapping[str, str | Tensor | Packed]
 
 
 def links(table: Table, shapes: trees.Tree) -> dict[str, list[Link]]:
@@ -62,7 +74,7 @@ def links(table: Table, shapes: trees.Tree) -> dict[str, list[Link]]:
 def _links_of(table: Table, name: str, shape: tuple[int, ...]) -> Iterator[Link]:
     module, _, leaf = name.rpartition("/")
     entry = table[name] if name in table else table[module]
-    theirs = entry.name if isinstance(entry, Tensor) else entry
+    theirs = entry if isinstance(entry, str) else entry.name
     layers, shape = (range(shape[0]), shape[1:]) if "{}" in theirs else (range(1), shape)
     for layer in layers:
         tensor = theirs.format(layer)
@@ -71,10 +83,9 @@ def _links_of(table: Table, name: str, shape: tuple[int, ...]) -> Iterator[Link]
         elif leaf == "kernel" and module.endswith("patches"):
             side = round((shape[0] / 3) ** 0.5)
             yield Link(f"{tensor}.weight", (shape[1], 3, side, side), "convolution")
-        elif tensor.endswith("in_proj"):  # PyTorch's attention module packs three projections into one.
-            start = _PACKED.index(module.rpartition("/")[2]) * shape[-1]
-            rows = slice(start, start + shape[-1])
-            yield Link(f"{tensor}_{_SUFFIXES[leaf]}", (3 * shape[-1], *shape[:-1]), "transposed", rows)
+        elif isinstance(entry, Packed):
+            rows = slice(entry.index * shape[-1], (entry.index + 1) * shape[-1])
+            yield Link(f"{tensor}{_SUFFIXES[leaf]}", (entry.count * shape[-1], *shape[:-1]), "transposed", rows)
         else:
             yield Link(f"{tensor}.{_SUFFIXES[leaf]}", shape[::-1], "transposed")
 
@@ -88,14 +99,15 @@ class Weights:
         wanted = {link.tensor: link.shape for group in self._links.values() for link in group}
         # position_ids is a range of integers that older versions saved.
         unused = re.compile(f"{ignored}|.*position_ids")
+        config = repository.config_name
         for problem, names in (
-            ("lacks tensors that its config.json calls for", [name for name in wanted if name not in found]),
+            (f"lacks tensors that its {config} calls for", [name for name in wanted if name not in found]),
             (
-                "has tensors that its config.json has no place for",
+                f"has tensors that its {config} has no place for",
                 [n for n in found if n not in wanted and not unused.fullmatch(n)],
             ),
             (
-                "has tensors of other shapes than its config.json calls for",
+                f"has tensors of other shapes than its {config} calls for",
                 [f"{n} {found[n]}, not {s}" for n, s in wanted.items() if found.get(n, s) != s],
             ),
         ):
@@ -121,11 +133,14 @@ def _layers(name: str, array: np.ndarray) -> list[np.ndarray]:
 
 
 def to_tensors(table: Table, params: trees.Tree) -> dict[str, np.ndarray]:
+    """Views of `params`, apart from the tensors that pack several arrays."""
     tensors: dict[str, np.ndarray] = {}
     arrays = trees.by_name(params)
     for name, group in links(table, params).items():
-        for link, array in zip(group, _layers(name, arrays[name]), strict=True):
-            tensor = tensors.setdefault(link.tensor, np.empty(link.shape, np.float32))
-            part = tensor[link.rows] if tensor.ndim else tensor
-            copy_transposing(link.to_theirs(array).reshape(part.shape), part)
+        for link, array in zip(group, _layers(name, np.asarray(arrays[name])), strict=True):
+            if link.rows == slice(None):
+                tensors[link.tensor] = link.to_theirs(array).reshape(link.shape)
+            else:
+                tensor = tensors.setdefault(link.tensor, np.empty(link.shape, np.float32))
+                copy_transposing(link.to_theirs(array), tensor[link.rows])
     return tensors
