@@ -64,7 +64,7 @@ def check_replaceable(
         return
     if path.is_dir():
         raise UserError(f"{path} is a folder, and the output needs the name of a file.")
-    if any(isinstance(given, str | os.PathLike) and _is_same_file(path, files.absolute(given)) for given in inputs):
+    if _identity(path) in (_identity(given) for given in inputs if isinstance(given, str | os.PathLike)):
         raise UserError(f"{path} is an input of this command, so it is not replaced. Choose another name.")
     is_regular = files.is_remote(path) or Path(path).is_file()
     if not is_regular or (path.stat().length and not is_ours(str(path))):
@@ -74,7 +74,13 @@ def check_replaceable(
         )
 
 
-def _is_same_file(path: epath.Path, other: epath.Path) -> bool:
-    if files.is_remote(path) or files.is_remote(other):
-        return path == other
-    return bool(files.File.local(str(other)).stamp) and Path(path).samefile(str(other))
+def _identity(path: files.PathLike) -> object:
+    """Equal for two names of one file, and None if there is none."""
+    if files.is_remote(path):
+        return str(epath.Path(path))
+    try:
+        # A folder's pictures may be millions, and making a `Path` takes ten times as long as this.
+        status = os.stat(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111, PTH116
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino

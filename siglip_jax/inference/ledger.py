@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -82,7 +83,11 @@ class Ledger:
                 return None
             file = files.File.local(path)
             is_usable = file.stamp and files.are_settled([file])
-            return hashlib.blake2b(ascii(file).encode(), digest_size=16).digest() if is_usable else None
+            return (
+                hashlib.blake2b(os.fsencode(f"{file.size} {file.stamp} {path}"), digest_size=16).digest()
+                if is_usable
+                else None
+            )
 
         return [None if record.problem else stamp(record.image) for record in records]
 
