@@ -146,6 +146,7 @@ def test_an_update_reads_only_what_changed_and_counts_it(model, tmp_path, monkey
     before = (photos / "2.png").stat()
     write_pictures(photos, ["2.png", "new.png"], start=200)
     os.utime(photos / "2.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    time.sleep(0.03)
     read = []
     monkeypatch.setattr(records, "read_image_file", lambda path: read.append(path) or files.read_bytes(path))
     result = siglip_jax.embed(model, photos, out)
