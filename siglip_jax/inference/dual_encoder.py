@@ -24,18 +24,24 @@ from siglip_jax.trees import Tree
 Embeddings = Float[np.ndarray, "count dim"]
 _TOWERS = ("image", "text")
 _MAX_ROWS = 64
-# By default the last layer's weights are copied off their stack at the start, into scratch memory that is then cold.
-_COMPILER_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=_COMPILER_OPTIONS)
-def _encode(
+def _run_tower(
     encoder: DualEncoder, preprocessing: Any, tower: str, pooled: bool, params: Tree, inputs: jax.Array
 ) -> jax.Array:
     inputs = preprocessing.normalise(inputs) if tower == "image" else inputs
     outputs = encoder.bind({"params": params}).encode(tower, inputs, "pooled" if pooled else "embedding")
     assert encoder.compute.mesh
     return jax.lax.with_sharding_constraint(outputs, sharding.replicated(encoder.compute.mesh))
+
+
+_encode_on_accelerator = jax.jit(_run_tower, static_argnums=(0, 1, 2, 3))
+# The default schedule copies the last layer's weights off their stack at the start, into memory that is then cold.
+_encode = jax.jit(
+    _run_tower,
+    static_argnums=(0, 1, 2, 3),
+    compiler_options={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+)
 
 
 class DualEncoderModel(Model):
@@ -133,7 +139,8 @@ class DualEncoderModel(Model):
         architecture = self.description.architecture
         depth = architecture.towers[tower].depth
         encoder = DualEncoder(architecture, self.compute, frozen_layers=(depth, depth))
-        encode = functools.partial(_encode, encoder, self.description.preprocessing, tower, pooled, self.params)
+        compiled = _encode if sharding.platform_of(self.mesh) == "cpu" else _encode_on_accelerator
+        encode = functools.partial(compiled, encoder, self.description.preprocessing, tower, pooled, self.params)
         outputs, rows, items = [], self._rows_per_device(tower), iter(items)
         if rows < _MAX_ROWS and not self.batch_size and jax.process_count() == 1:
             # Padding costs as much as real rows, and a row alone costs up to half as much again as one in a batch.
