@@ -102,6 +102,7 @@ def batches(
     dataset = dataset.batch(pieces, batch_fn=_join).map(lambda rows: rows._replace(arrays=deliver(rows.arrays)))
     iterator = iter(grain.experimental.ThreadPrefetchIterDataset(dataset, prefetch_buffer_size=2))
     try:
+        iterator.start_prefetch()
         yield iterator
     finally:
         iterator.close()

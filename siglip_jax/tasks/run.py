@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
+import importlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from etils import epath
+from PIL import Image
 
-from siglip_jax import cluster, files, sharding
+from siglip_jax import cluster, files, sharding, trees
 from siglip_jax.capacity.costs import memory
 from siglip_jax.capacity.layout import check_layout
 from siglip_jax.config.loading import flatten
@@ -21,6 +23,7 @@ from siglip_jax.data.sources import announce
 from siglip_jax.data.sources.shard_index import Scan, scanning
 from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.errors import UserError
+from siglip_jax.evaluation.scorers import Retrieval, ZeroShot
 from siglip_jax.evaluation.suite import Scores, Suite, evaluation_sets
 from siglip_jax.inference.dual_encoder import DualEncoderModel
 from siglip_jax.storage import saved_model
@@ -84,7 +87,7 @@ class Prepared:
         }
         if loop.step < trainer.steps:
             name = trainer.config.sweep.validation
-            scores = _score(self.task, Suite({name: self.suite.scorers[name]} if name else {}), loop, loop.snapshot())
+            scores = Suite({name: self.suite.scorers[name]} if name else {})(_model(self.task, loop.snapshot()))
         needed = memory(trainer.workload, trainer.execution).total
         return Outcome(str(loop.run.path), loop.step, last.get("loss"), scores, loop.run.read("before.json"), needed)
 
@@ -116,7 +119,7 @@ def run_to_end(config: TrainConfig, run: RunFolder, until: int | None = None) ->
             loop.train()
             outcome, has_ended = prepared.outcome(), loop.step == loop.trainer.steps
             if has_ended:
-                task.show_results(task.model(loop.snapshot(), lambda: None), suite, run.path)
+                task.show_results(_model(task, loop.snapshot()), suite, run.path)
         stop.raise_if_asked()  # Even after the last step: a sweep must not go on to its next run.
     if has_ended and cluster.is_leader():
         from siglip_jax.training.figures import draw_curves  # Matplotlib is slow to import.
@@ -209,22 +212,33 @@ def prepare(
             task.write_model(run, data)
             for name, helper in trainer.hooks.helpers.items():
                 saved_model.save(helper, run.helpers / name)
-    loop: Loop = Loop(
+    loop = Loop(
         *(run, trainer, scoreboard, stop),
         start=lambda: trainer.start(task.initial_params(trainer.mesh)),
         examples=lambda context: task.examples(data, context, stop.raise_if_asked),
-        evaluate=lambda context: _score(task, suite, loop, context),
+        evaluate=lambda context: suite(_model(task, context, stop.raise_if_asked)),
+        warm_up=lambda context: _warm_up(task, suite, context),
         callbacks=trainer.hooks.callbacks,
     )
     return Prepared(task, suite, loop)
 
 
-def _score(task: Task, suite: Suite, loop: Loop, context: Context) -> Scores:
-    model = task.model(context, loop.stop.raise_if_asked)
-    is_small = loop.trainer.workload.parameters <= SMALL_MODEL
-    if isinstance(model, DualEncoderModel) and is_small and sharding.platform_of(model.mesh) != "cpu":
+def _model(task: Task, context: Context, between_batches: Callable[[], None] = lambda: None) -> Any:
+    model = task.model(context, between_batches)
+    is_small = isinstance(model, DualEncoderModel) and trees.count(model.params) <= SMALL_MODEL
+    if is_small and sharding.platform_of(model.mesh) != "cpu":
         model.batch_size = _ROWS_OF_A_SMALL_MODEL // model.mesh.size or 1
-    return suite(model)
+    return model
+
+
+def _warm_up(task: Task, suite: Suite, context: Context) -> None:
+    """Otherwise the end of the run would wait for these."""
+    importlib.import_module("siglip_jax.training.figures")
+    if any(isinstance(scorer, Retrieval | ZeroShot) for scorer in suite.scorers.values()):
+        model = _model(task, context)
+        model.encode_texts("")
+        if not all(source.embedding_dim for source in suite.sources):
+            model.encode_images(Image.new("RGB", (1, 1)))
 
 
 def _announce(trainer: Trainer, data: TrainingSet, suite: Suite) -> None:

@@ -42,6 +42,8 @@ class Loop:
     examples: Callable[[Context], ExampleMaker]
     evaluate: Callable[[Context], Scores]
     callbacks: Sequence[Callable[[Row], Any]] = ()
+    # Called while the step is being compiled, to get the evaluation ready.
+    warm_up: Callable[[Context], None] = lambda context: None
     # The step at which to save and leave off, if that comes before the run's last.
     until: int | None = None
 
@@ -55,9 +57,18 @@ class Loop:
 
     def train(self) -> None:
         """Goes from the latest checkpoint to the last step."""
-        with self.opened():
-            if self.step < self.last_step:
-                self._take_steps()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            # The compiler needs no Python, so it works while the weights are made or read and the loader starts.
+            programs = self._lowered() if max(self.run.steps, default=0) < self.last_step else []
+            compiling = [pool.submit(program.compile) for program in programs]
+            with self.opened():
+                if self.step < self.last_step:
+                    self._take_steps(compiling)
+
+    def _lowered(self) -> list[jax.stages.Lowered]:
+        """With a rate and a step like those of `take_step`, which then finds the programs compiled."""
+        programs = [] if self.trainer.execution.host_fed else self.trainer.programs()
+        return [step.lower(*arguments[:-2], np.float32(0), np.int32(0)) for step, arguments in programs]
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -197,7 +208,7 @@ class Loop:
         minutes = self.trainer.config.checkpoint_minutes
         return bool(minutes and time.monotonic() - self._saved_at > 60 * minutes)
 
-    def _take_steps(self) -> None:
+    def _take_steps(self, compiling: list[concurrent.futures.Future[Any]]) -> None:
         trainer, config = self.trainer, self.trainer.config
         maker = self.examples(self.snapshot())
         self.begin_steps(maker.data.size)
@@ -216,6 +227,9 @@ class Loop:
         ):
             makers = [maker, *(maker.twin() for _ in range(trainer.feeds[0] - 1))]
             feeds = [loaders.enter_context(self._batches(own)) for own in makers]
+            self.warm_up(self.snapshot())
+            for program in compiling:
+                program.result()
             for step in range(self._saved + 1, self.last_step + 1):
                 profiler.before(step, self.state)
                 unread.append((step, collector.submit(_collect, *self._dispatch(step, feeds))))

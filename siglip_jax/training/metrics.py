@@ -6,13 +6,10 @@ import math
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
-
-from tensorboardX.proto import event_pb2, summary_pb2
-from tensorboardX.record_writer import RecordWriter
 
 from siglip_jax import files
 from siglip_jax.storage.run_folder import RunFolder
+from siglip_jax.training import events
 from siglip_jax.training.hooks import Row
 
 # An object in a bucket cannot be appended to, so it is written whole, and seldom.
@@ -34,10 +31,8 @@ class MetricsLog:
             folder = self._resources.enter_context(tempfile.TemporaryDirectory()) if self._remote else self._run.path
             self._events_path = Path(folder, "tensorboard", f"events.out.tfevents.{time.time_ns()}.siglip")
             self._events_path.parent.mkdir(exist_ok=True)
-            self._events = self._resources.enter_context(contextlib.closing(RecordWriter(str(self._events_path))))
-            self._add_event(file_version="brain.Event:2")
-            # This tells TensorBoard to forget what an earlier process logged from here on.
-            self._add_event(step=self._step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+            self._events = self._resources.enter_context(self._events_path.open("wb", buffering=0))
+            self._events.write(events.start(self._step + 1))
             self._rewrite()
         return self
 
@@ -77,14 +72,7 @@ class MetricsLog:
         self._synced = time.monotonic()
 
     def _add_scalars(self, step: int, values: Row) -> None:
-        scalars = [
-            summary_pb2.Summary.Value(tag=key, simple_value=value) for key, value in values.items() if key != "step"
-        ]
-        self._add_event(step=step, summary=summary_pb2.Summary(value=scalars))
-
-    def _add_event(self, **fields: Any) -> None:
-        self._events.write(event_pb2.Event(wall_time=time.time(), **fields).SerializeToString())
-        self._events.flush()
+        self._events.write(events.scalars(step, {key: value for key, value in values.items() if key != "step"}))
 
 
 def _without_nan(row: Row) -> Row:
