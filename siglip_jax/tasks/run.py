@@ -217,7 +217,7 @@ def prepare(
         start=lambda: trainer.start(task.initial_params(trainer.mesh)),
         examples=lambda context: task.examples(data, context, stop.raise_if_asked),
         evaluate=lambda context: suite(_model(task, context, stop.raise_if_asked)),
-        warm_up=lambda context: _warm_up(task, suite, context),
+        warm_up=lambda context: warm_up(task, suite, context),
         callbacks=trainer.hooks.callbacks,
     )
     return Prepared(task, suite, loop)
@@ -231,14 +231,14 @@ def _model(task: Task, context: Context, between_batches: Callable[[], None] = l
     return model
 
 
-def _warm_up(task: Task, suite: Suite, context: Context) -> None:
-    """Otherwise the end of the run would wait for these."""
+def warm_up(task: Task, suite: Suite, context: Context) -> None:
+    """Imports Matplotlib and compiles the towers for evaluation, which the end of the run would otherwise wait for."""
     importlib.import_module("siglip_jax.training.figures")
     if any(isinstance(scorer, Retrieval | ZeroShot) for scorer in suite.scorers.values()):
         model = _model(task, context)
-        model.encode_texts("")
+        model.encode_texts([""] * model.rows_in_a_pass("text"))
         if not all(source.embedding_dim for source in suite.sources):
-            model.encode_images(Image.new("RGB", (1, 1)))
+            model.encode_images([Image.new("RGB", (1, 1))] * model.rows_in_a_pass("image"))
 
 
 def _announce(trainer: Trainer, data: TrainingSet, suite: Suite) -> None:

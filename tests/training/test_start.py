@@ -36,6 +36,8 @@ def compiled():
 
 def test_the_step_is_compiled_once_in_the_background_and_the_towers_meanwhile(tiny, tmp_path, compiled, monkeypatch):
     monkeypatch.setattr("siglip_jax.tasks.figures.draw_queries", lambda *_: None)
+    options = {"xla_cpu_enable_fast_math": False}  # A GPU's step has some, and JAX caches such programs apart.
+    monkeypatch.setattr("siglip_jax.training.step.compiler_options", lambda *_: options)
     dispatch = Loop._dispatch
     monkeypatch.setattr(Loop, "_dispatch", lambda *given: compiled.append(("step", True)) or dispatch(*given))
     # No other test has this model, so nothing of it has been compiled.
@@ -43,5 +45,5 @@ def test_the_step_is_compiled_once_in_the_background_and_the_towers_meanwhile(ti
     siglip_jax.train("emoji", tmp_path, tiny | model | {"model.text.mlp_width": 24, "total_examples": 48})
     before = compiled[: compiled.index(("step", True))]
     for programs in (before, compiled):
-        towers_and_step = sorted(own for own in programs if own[0] in ("jit(_step)", "jit(_encode)"))
-        assert towers_and_step == [("jit(_encode)", True), ("jit(_encode)", True), ("jit(_step)", False)]
+        towers_and_step = sorted(own for own in programs if own[0] in ("jit(_step)", "jit(_run_tower)"))
+        assert towers_and_step == [("jit(_run_tower)", True), ("jit(_run_tower)", True), ("jit(_step)", False)]
