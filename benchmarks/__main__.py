@@ -97,8 +97,8 @@ class Benchmarks:
         }
 
     def _step(self, peers: dict[str, Entry]) -> None:
-        # "none" is what the default chooses, when it has the whole card.
-        work = self._step_work | REUSE | {"config": self._config, "remat": "none"}
+        # This is what the default chooses, when it has the whole card.
+        work = self._step_work | REUSE | {"config": self._config, "remat": "none", "microbatch": 256}
         title, entries = f"training step, {self._config}, batch 256", {"ours": ("in_jax.step", work)} | peers
         self._arena._replace(share=0.35).compare(title, entries, 256 * work["steps"])
 

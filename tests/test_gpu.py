@@ -1,6 +1,7 @@
 """What only a GPU shows: TF32, bfloat16 and cuDNN's attention. Run them with `JAX_PLATFORMS=cuda pytest -m gpu`."""
 
 import dataclasses
+import functools
 import shutil
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 
 import siglip_jax
 from siglip_jax import sharding
+from siglip_jax.models import layers
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.dual_encoder import DualEncoder
 from siglip_jax.storage.run_folder import RunFolder
@@ -26,6 +28,20 @@ def test_the_losses_are_exact_at_a_large_scale(name, precision):
     losses.assert_equals_dense(
         name, (*losses.pairs(512), *losses.scalars(name, 117.0)), tile_size=256, precision=precision
     )
+
+
+@pytest.mark.parametrize(("tokens", "causal"), [(197, False), (49, False), (77, True)])
+def test_cudnn_has_the_right_gradient_at_an_odd_length(tokens, causal):
+    *parts, cotangent = jax.random.normal(jax.random.key(0), (4, 3, tokens, 2, 64), "bfloat16")
+
+    def results(attend, dtype):
+        mixed, backward = jax.vjp(attend, *(part.astype(dtype) for part in parts))
+        return mixed, *backward(cotangent.astype(dtype))
+
+    fused = functools.partial(layers.attend_fused, causal=causal, compute=Compute())
+    exact = results(functools.partial(jax.nn.dot_product_attention, is_causal=causal), "float32")
+    for ours, theirs in zip(jax.jit(lambda: results(fused, "bfloat16"))(), exact, strict=True):
+        assert np.linalg.norm(np.float32(ours) - theirs) < 0.006 * np.linalg.norm(theirs)
 
 
 def test_float32_is_exact_and_cudnn_in_bfloat16_is_close_with_its_gradient():

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.initializers import ONES, XAVIER, ZEROS, Initializer, with_axes
-from siglip_jax.sharding import gathered
+from siglip_jax.sharding import gathered, shard_rows
 
 Tokens = Float[Array, "batch tokens width"]
 # A random key for each row, so that a row's dropout does not depend on which rows share its batch.
@@ -111,6 +111,26 @@ def attend(
     with jax.softmax_custom_jvp(True):  # The backward pass then keeps one array of attention weights, and not two.
         weights = jax.nn.softmax(scores)
     return product("...qk,...kd->...qd", weights.astype(values.dtype), values)
+
+
+def attend_fused(
+    queries: Float[Array, "batch queries heads head"],
+    keys: Float[Array, "batch keys heads head"],
+    values: Float[Array, "batch keys heads head"],
+    *,
+    causal: bool,
+    compute: Compute,
+) -> Float[Array, "batch queries heads head"]:
+    """By cuDNN's kernel, whose gradient JAX refuses for an odd length. So that is padded, and the added key hidden."""
+    padded = [jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (queries, keys, values)]
+    lengths = {}
+    if keys.shape[1] % 2 and not causal:
+        counts = {"query_seq_lengths": padded[0].shape[1], "key_value_seq_lengths": keys.shape[1]}
+        lengths = {name: shard_rows(jnp.full(len(keys), n, jnp.int32), compute.mesh) for name, n in counts.items()}
+    return _cudnn_attention(*padded, is_causal=causal, **lengths)[:, : queries.shape[1]]
+
+
+_cudnn_attention: Callable[..., Array] = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 def fold_keys(keys: RowKeys | None, number: Any) -> RowKeys | None:

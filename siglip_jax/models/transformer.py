@@ -67,7 +67,7 @@ class Attention(nn.Module):
         # The fused kernel takes only these head widths.
         if compute.fused_attention and mask is None and x.shape[1] > 1 and head_width % 8 == 0 and head_width <= 128:
             heads = (part.reshape(*part.shape[:2], self.heads, head_width) for part in parts)
-            mixed = jax.nn.dot_product_attention(*heads, is_causal=causal, implementation="cudnn").reshape(x.shape)
+            mixed = layers.attend_fused(*heads, causal=causal, compute=compute).reshape(x.shape)
         else:
             queries, keys, values = (layers.split_heads(part, head_width) for part in parts)
             seen = nn.combine_masks(

@@ -6,6 +6,7 @@ import pytest
 from scipy.special import softmax
 
 from siglip_jax import sharding, trees
+from siglip_jax.models import layers
 from siglip_jax.models.architecture import SIZES, Architecture, named_image_tower, named_text_tower
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.dual_encoder import DualEncoder
@@ -150,3 +151,17 @@ def test_a_resized_grid_has_its_size_and_keeps_its_axes():
     assert resize_grid(np.ones((37, 37, 1)), 39, 39) == pytest.approx(np.ones((39, 39, 1)))
     wide = resize_grid(grid, 7, 61)
     np.testing.assert_allclose(wide[1:-1, 30], [[2 * row + 0.5, 6.5] for row in range(1, 6)], atol=1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_fused_kernel_gets_even_lengths_and_its_padding_changes_nothing(monkeypatch, causal):
+    def kernel(*parts, **options):
+        assert [part.shape[1] for part in parts] == [6] * 3
+        return jax.nn.dot_product_attention(*parts, **options)
+
+    monkeypatch.setattr(layers, "_cudnn_attention", kernel)
+    parts = np.float32(RNG.normal(size=(3, 2, 5, 2, 8)))
+    ours = jax.jit(lambda: layers.attend_fused(*parts, causal=causal, compute=Compute()))()
+    np.testing.assert_allclose(
+        ours, jax.jit(lambda: jax.nn.dot_product_attention(*parts, is_causal=causal))(), atol=1e-6
+    )
