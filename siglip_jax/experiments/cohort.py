@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import Diverged, Stopped, UserError
 from siglip_jax.experiments.ledger import Ledger
 from siglip_jax.experiments.search import Agenda, Cell, Job
+from siglip_jax.tasks.base import Task
 from siglip_jax.tasks.registry import hooks_of, make_task
 from siglip_jax.tasks.run import (
     SMALL_MODEL,
@@ -30,6 +32,7 @@ from siglip_jax.tasks.run import (
     local_hardware,
     open_inputs,
     prepare,
+    warm_up,
     with_absolute_paths,
 )
 from siglip_jax.training.signals import StopRequest
@@ -45,6 +48,10 @@ log = logging.getLogger(__name__)
 
 class Unsuited(Exception):
     """Says why some runs cannot be trained together."""
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Remembering(Tokenizer):
@@ -149,11 +156,12 @@ class Cohort:
         return trainer
 
     def _width(self, trainer: Trainer, lengths: list[int]) -> int:
-        """Enough slots for all runs to end with the longest. A CPU gains little from more than one."""
+        """Enough slots for all runs to end with the longest."""
         if slots := trainer.config.sweep.slots:
             return min(slots, len(lengths))
         if sharding.platform_of(trainer.mesh) == "cpu":
-            return 1
+            # Two take a tenth less time each, but an empty slot costs as much as a full one.
+            return 2 if len(lengths) >= 4 * count_cores() and not trainer.config.sweep.searches else 1
         fitting = self._hardware.device_memory // 8 // memory(trainer.workload, trainer.execution).total
         needed = -(-sum(lengths) // max(lengths))
         return max(min(needed, fitting, _MAX_ROWS // trainer.config.batch_size, _MAX_SLOTS), 1)
@@ -166,6 +174,15 @@ class Cohort:
         }
         lengths = range(1, max(_MAX_EXAMPLES_IN_A_CALL // batch_size, 1) + 1)
         return min(lengths, key=lambda length: sum(-(-own // length) * (length + 2) for own in stretches))
+
+    def warm_up(self) -> None:
+        """For another thread to call while the step is being compiled."""
+        inputs, trainer = self._shared.inputs, self._slots.trainers[0]
+        with self._shared.lock:
+            task = make_task(trainer.config, inputs.data)
+            task.tokenizer = inputs.tokenizer
+            context = trainer.snapshot(*self._start(task, trainer, 0), 0)
+            warm_up(task, task.suite(inputs.sets, inputs.data), context)
 
     def train(self) -> None:
         """Until no job is waiting. Several threads may call it, and each has slots of its own."""
@@ -231,15 +248,14 @@ class Cohort:
         if own is not common and own.definition.get_vocab() != common.definition.get_vocab():
             raise Unsuited(f"{run.path.name} began with another tokenizer")
         loop = prepared.loop
-        loop.until, loop.start = job.until, functools.partial(self._start, prepared, kind)
+        loop.until, loop.start = job.until, functools.partial(self._start, prepared.task, loop.trainer, kind)
         held.enter_context(loop.opened())
         loop.begin_steps(shared.inputs.data.size)
         return _Member(job, prepared, held, kind)
 
-    def _start(self, prepared: Prepared, kind: int) -> tuple[TrainState, Fixed]:
+    def _start(self, task: Task, trainer: Trainer, kind: int) -> tuple[TrainState, Fixed]:
         """The built-in optimisers all start from zeros, so one compiled start serves every run."""
-        trainer = prepared.loop.trainer
-        params = prepared.task.initial_params(trainer.mesh)
+        params = task.initial_params(trainer.mesh)
         if kind not in self._first_states:
             self._first_states[kind] = trainer.start(params)[0]
         trained, frozen = trainer.freezing.split(params)

@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from siglip_jax.config.loading import code_in, flatten, is_within
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data.streams import Incomplete
 from siglip_jax.errors import TransportError, UserError
-from siglip_jax.experiments.cohort import Cohort, Shared, Unsuited
+from siglip_jax.experiments.cohort import Cohort, Shared, Unsuited, count_cores
 from siglip_jax.experiments.ledger import Ledger
 from siglip_jax.experiments.search import Cell
 from siglip_jax.training.signals import StopRequest
@@ -101,13 +100,12 @@ def _devices() -> Sequence[Any]:
 
 def _train(cohorts: list[Cohort], stop: StopRequest) -> None:
     """On an accelerator, one cohort's compiling and files overlap with the others' steps."""
-    on_cpu = jax.default_backend() == "cpu"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    on_cpu, cores = jax.default_backend() == "cpu", count_cores()
     cohorts = sorted(cohorts, key=lambda cohort: -cohort.steps)
 
-    def work(cohort: Cohort) -> None:
+    def attempt(work: Callable[[], None]) -> None:
         try:
-            cohort.train()
+            work()
         except TransportError as error:
             stop.fail(error)
         except Exception as error:
@@ -116,7 +114,9 @@ def _train(cohorts: list[Cohort], stop: StopRequest) -> None:
     stop.defer()
     with concurrent.futures.ThreadPoolExecutor(cores if on_cpu else _COHORTS_ON_A_CHIP * len(_devices())) as pool:
         # A small step keeps only one core busy, so the cores that have no cohort left join the others'.
-        for future in [pool.submit(work, cohort) for cohort in cohorts * (cores if on_cpu else 1)]:
+        working = [pool.submit(attempt, cohort.train) for cohort in cohorts * (cores if on_cpu else 1)]
+        attempt(cohorts[0].warm_up)
+        for future in working:
             future.result()
     stop.raise_if_asked()
 
