@@ -176,7 +176,7 @@ def _planning(analysis: Analysis, views: Sequence[efficiency.View]) -> Iterator[
     yield (
         "The examples that a run needs to end at a given score are interpolated between the budgets, on a log scale, "
         "so they are no finer than those. The critical batch is the largest that needs at most twice the fewest "
-        "examples. Beyond it, a larger batch costs examples almost in proportion, and saves few steps."
+        "examples. A larger one buys its fewer steps with more than twice the compute."
     )
     yield _figure("Examples needed", "examples_needed")
     for view in views:

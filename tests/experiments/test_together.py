@@ -89,3 +89,16 @@ def test_a_stream_has_each_position_s_example_and_is_made_by_one_process(tiny, t
             np.testing.assert_equal(stream, expected)
         assert bool(streams.tables) != bool(changes)
         streams.close()
+
+
+def test_a_run_trained_alone_leaves_off_to_be_compared_and_goes_on_unchanged(tiny, pairs, tmp_path, monkeypatch):
+    without_figures(monkeypatch)
+    settings = {field: value for field, value in tiny.items() if field != "optimizer.learning_rate"}
+    settings |= {"seed": 0, "loss.name": "sigmoid", "eval.sets.val": str(pairs / "train.jsonl"), "sweep.slots": 0}
+    settings |= {"sweep.validation": "val", "sweep.axes.optimizer.learning_rate": (0.0, 1e-3), "sweep.drop_after": 0.5}
+    monkeypatch.setattr("siglip_jax.experiments.search.Cell._hopeless", lambda *_: [0.0])
+    dropped, kept = runs = siglip_jax.sweep("batch_size_emoji", tmp_path, settings).runs
+    folders = [RunFolder(tmp_path / "runs" / run["run"]) for run in runs]
+    assert (dropped["status"], kept["status"], [own.steps for own in folders]) == ("dropped", "done", [[2], [4]])
+    assert {key.partition("/")[0] for key in folders[1].read("result.json")["early"]["scores"]} == {"val"}
+    assert_equals_the_run_alone(folders[1].path, tmp_path / "alone")
