@@ -81,6 +81,8 @@ def _batch_axis(axes: Any, sizes: Sequence[int]) -> np.ndarray:
         np.log2(sizes), [f"{size // 1024}k" if size >= 1024 and size % 1024 == 0 else size for size in sizes]
     )
     axes.set_xlabel("Batch size")
+    margin = 0.07 * np.ptp(np.log2(sizes)) or 1  # The same limits in a panel that lacks some sizes.
+    axes.set_xlim(np.log2(min(sizes)) - margin, np.log2(max(sizes)) + margin)
     axes.grid()
     return np.log2(sizes)
 
