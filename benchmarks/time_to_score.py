@@ -1,4 +1,4 @@
-"""Seconds to a text-to-image R@1 on the emoji pairs: `siglip train` from cold, beside open_clip's own trainer.
+"""Seconds to an R@1 of 0.53 on the emoji pairs: `siglip train` from cold, beside open_clip's own trainer, on a CPU.
 
 python -m benchmarks.time_to_score FOLDER --peer-python PYTHON [--tune] [CONTESTANT ...]
 
@@ -10,7 +10,6 @@ import argparse
 import csv
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -40,10 +39,13 @@ class Setting(NamedTuple):
     rate: float
 
 
-# The peer's options, and for each contestant the smallest budget that reaches the score, at its best rate.
-PEERS = {"open_clip": ["--siglip"], "open_clip_muon": ["--siglip", "--opt=timm/muon"], "open_clip_infonce": []}
-PEERS["open_clip_muon_infonce"] = ["--opt=timm/muon"]
-CHOSEN = {"ours": Setting(34_048, 0.01), "open_clip": Setting(102_400, 3e-3)}
+PEERS = {"open_clip": ["--siglip"], "open_clip_infonce": []}
+# Each one's best rate on the held-out pairs, and the budget at which the scores there point to 0.53 on the test pairs.
+CHOSEN = {
+    "ours": Setting(30_720, 0.01),
+    "open_clip_infonce": Setting(62_208, 1e-3),
+    "open_clip": Setting(100_224, 1e-3),
+}
 
 
 def write_data(folder: Path) -> None:
@@ -83,9 +85,17 @@ class Race(NamedTuple):
         with tempfile.TemporaryDirectory() as work:
             ours = contestant == "ours"
             command = self._ours(setting, seed, work) if ours else self._peer(contestant, setting, seed, work)
-            caches = {"XDG_CACHE_HOME": f"{work}/cache", "JAX_COMPILATION_CACHE_DIR": f"{work}/xla"}
+            caches = {
+                "JAX_PLATFORMS": "cpu",
+                "XDG_CACHE_HOME": f"{work}/cache",
+                "JAX_COMPILATION_CACHE_DIR": f"{work}/xla",
+            }
+            # Half of the peer's work is in its loader, so it is fastest with one core for that and one for the model.
+            threads = {} if ours else {"OMP_NUM_THREADS": "1"}
             began = time.perf_counter()
-            done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True, check=False)
+            done = subprocess.run(
+                command, env=os.environ | caches | threads, capture_output=True, text=True, check=False
+            )
             seconds = time.perf_counter() - began
             if done.returncode:
                 raise RuntimeError(done.stderr[-2000:])
@@ -107,11 +117,18 @@ class Race(NamedTuple):
         options = {"train-data": self.folder / f"{self.train}.tsv", "val-data": self.folder / f"{self.test}.tsv"}
         options |= {"model": f"local-dir:{self.folder}/model-{self.train}", "logs": work, "name": "run", "seed": seed}
         options |= {"batch-size": BATCH, "epochs": epochs, "lr": setting.rate, "warmup": epochs * steps // 10}
-        options |= {"wd": 0.1, "beta1": 0.9, "beta2": 0.95, "grad-clip-norm": 1, "precision": "fp32", "workers": 0}
+        options |= {"wd": 0.1, "beta1": 0.9, "beta2": 0.95, "grad-clip-norm": 1, "precision": "fp32", "workers": 1}
         options |= {"val-frequency": epochs, "save-frequency": epochs, "aug-cfg": "scale=(1.0,1.0)"}
-        device = "cuda" if shutil.which("nvidia-smi") else "cpu"
         flags = (f"--{name}={value}" for name, value in options.items())
-        return [self.peer_python, "-m", "open_clip_train.main", f"--device={device}", *flags, *PEERS[contestant]]
+        return [
+            self.peer_python,
+            "-m",
+            "open_clip_train.main",
+            "--device=cpu",
+            "--persistent-workers",
+            *flags,
+            *PEERS[contestant],
+        ]
 
 
 def main() -> None:

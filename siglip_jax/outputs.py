@@ -18,7 +18,7 @@ from siglip_jax.errors import UserError
 RUN_FIGURES = ("loss.png", "queries.png", "captions.png")
 RUN_FILES = (
     *("config.json", "model.json", "tokenizer.json", "metrics.jsonl", "best.json", "before.json", "result.json"),
-    *("checkpoints", "damaged", "pinned", "helpers", "tracking.json"),
+    *("checkpoints", "damaged", "shorter", "pinned", "helpers", "tracking.json"),
 )
 SWEEP_FIGURES = ("results.png", "all_metrics.png")
 

@@ -141,7 +141,7 @@ def _rescore(args: Namespace) -> Output:
 
 
 def _embed(args: Namespace) -> Output:
-    options = {name: getattr(args, name) for name in ("overwrite", "shard", "dtype")}
+    options = {name: getattr(args, name) for name in ("overwrite", "shard", "dtype", "captions")}
     fields = dataclasses.asdict(result := siglip_jax.embed(args.model, args.data, args.out, **options))
     counts = ", ".join(f"{fields[kind]:,} {kind}" for kind in ("added", "changed", "unchanged", "removed"))
     skipped = f"; {len(result.skipped):,} unreadable images were left out" if result.skipped else ""

@@ -93,7 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument("--workdir", required=True, metavar="DIR")
     sweep.add_argument("--shard", default="0/1", metavar="I/N", help="run only the runs whose index is I mod N")
     sweep.add_argument("--dry-run", action="store_true", help="list the runs with their cost")
-    sweep.add_argument("--report-only", action="store_true", help="rebuild the report from what has finished")
+    sweep.add_argument(
+        "--report-only", action="store_true", help="rebuild the report from what has finished, or from a results.csv"
+    )
     _add_cluster(sweep)
 
     plan = command("plan", "Say whether and how a run fits, without the hardware.", config=True)
@@ -114,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     embed.add_argument("--out", required=True, metavar="FILE.parquet")
     embed.add_argument("--overwrite", action="store_true", help="replace embeddings from another model or other data")
     embed.add_argument("--shard", default="0/1", metavar="I/N", help="embed one of N shares, into FILE-I-of-N.parquet")
+    embed.add_argument("--captions", action="store_true", help="embed the captions too, for distillation")
     _add_dtype(embed)
 
     search = command("search", "Search embeddings by text or by image.")

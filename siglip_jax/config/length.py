@@ -19,6 +19,12 @@ def count_steps(config: TrainConfig, data_size: int | None) -> int:
     return max(round(config.epochs * data_size / config.batch_size), 1)
 
 
+def is_longer(config: TrainConfig, than: TrainConfig) -> bool:
+    if config.total_examples or than.total_examples:
+        return 0 < (than.total_examples or 0) < (config.total_examples or 0)
+    return (than.epochs or 0) < (config.epochs or 0)
+
+
 def full_size(config: TrainConfig) -> Stage:
     return Stage(until=1, drop_patches=config.drop_patches)
 

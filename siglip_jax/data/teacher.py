@@ -16,10 +16,9 @@ from siglip_jax.data.images import BrokenExample
 from siglip_jax.data.order import Draw
 from siglip_jax.data.pictures import Pictures
 from siglip_jax.data.records import Record, Source, short_hash
-from siglip_jax.data.sources import parquet
+from siglip_jax.data.sources.parquet import CAPTION_EMBEDDINGS, open_file
 from siglip_jax.errors import UserError
 
-CAPTION_EMBEDDINGS = "caption_embeddings"
 Entries = Iterable[tuple[Sequence[bytes], np.ndarray]]
 
 
@@ -85,7 +84,7 @@ class StoredEmbeddings:
 
 def _text_entries(source: Source) -> Iterator[tuple[list[bytes], np.ndarray]]:
     for path in source.paths():
-        with parquet.open_file(path) as file:
+        with open_file(path) as file:
             for batch in file.iter_batches(1024, columns=["caption", CAPTION_EMBEDDINGS]):
                 captions, vectors = batch["caption"].flatten().to_pylist(), batch[CAPTION_EMBEDDINGS].flatten()
                 values = vectors.flatten().cast(pa.float32()).to_numpy(zero_copy_only=False)

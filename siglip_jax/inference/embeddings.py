@@ -60,10 +60,12 @@ def embed(
     overwrite: bool = False,
     shard: str = "0/1",
     dtype: str = "auto",
+    captions: bool = False,
 ) -> EmbedResult:
     """Writes a row for each image of DATA. Pictures that an earlier call got to are not embedded again.
 
     With `shard` "I/N" it takes one of N shares of DATA, and adds `-I-of-N` to the name of `out`.
+    With `captions`, or if the file has them already, it embeds all captions too, for distillation.
     """
     share = Share.parse(shard)
     source, path = open_source(data), share.path_for(files.absolute(out))
@@ -71,7 +73,10 @@ def embed(
     outputs.check_replaceable(path, inputs=inputs, is_ours=lambda path: bool(description_of(path)))
     if source.embedding_dim:
         raise UserError(f"{data} already holds embeddings, not pictures.")
-    model = as_dual_encoder(model, ["image"], dtype)
+    captions |= path.exists() and not overwrite and parquet.CAPTION_EMBEDDINGS in parquet.read_schema(str(path)).names
+    model = as_dual_encoder(model, ["image", "text"] if captions else ["image"], dtype)
+    if captions:
+        model.encode_texts([])  # A model without a text tower is refused before the work begins.
     fingerprint = model.image_fingerprint
     description = {
         "format_version": parquet.EMBEDDINGS_FORMAT_VERSION,
@@ -105,7 +110,7 @@ def embed(
         total = counts["added"] + counts["changed"] + counts["unchanged"]
         # A share may be empty by chance, and its file must then lose the rows that it had.
         if total or not skipped:
-            _join(ledger, path, description, skipped, model.description.architecture.embed_dim, share)
+            _join(ledger, path, description, skipped, model, share, captions)
     for left in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 16}.parts"):
         left.rmtree()
     if skipped and not total:
@@ -188,20 +193,31 @@ def _as_column(vectors: np.ndarray) -> pa.Array:
 
 
 def _join(
-    ledger: Ledger, path: epath.Path, description: dict[str, Any], skipped: list[str], dim: int, share: Share
+    ledger: Ledger,
+    path: epath.Path,
+    description: dict[str, Any],
+    skipped: list[str],
+    model: DualEncoderModel,
+    share: Share,
+    captions: bool,
 ) -> None:
     # The files of all shares have the same columns, so that they can be read as one data set.
     optional = [name for name in ("group", "label") if share.count > 1 or ledger.has_any(name)]
+    vector = pa.list_(pa.float32(), model.description.architecture.embed_dim)
     fields = {
         "image": pa.string(),
-        "embedding": pa.list_(pa.float32(), dim),
+        "embedding": vector,
         "caption": pa.list_(pa.string()),
         **dict.fromkeys(optional, pa.string()),
         "checksum": pa.binary(),
-    }
+    } | ({parquet.CAPTION_EMBEDDINGS: pa.list_(vector)} if captions else {})
     schema = pa.schema(fields, {parquet.METADATA_KEY: json.dumps(description)})
     with files.draft(path) as file, pq.ParquetWriter(file, schema, **_PLAIN) as writer:
         for columns in ledger.rows(_PART_ROWS):
+            if captions:
+                vectors = _as_column(model.encode_texts(itertools.chain.from_iterable(columns["caption"])))
+                ends = np.cumsum([0, *map(len, columns["caption"])], dtype=np.int32)
+                columns[parquet.CAPTION_EMBEDDINGS] = pa.ListArray.from_arrays(ends, vectors)
             writer.write_table(pa.table(columns | {"embedding": _as_column(columns["embedding"])}, schema=schema))
         writer.add_key_value_metadata({"siglip_jax_skipped": json.dumps(skipped)})
     ledger.remember_stamps()

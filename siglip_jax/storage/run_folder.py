@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from etils import epath
 
 from siglip_jax import files, outputs, sharding, text
 from siglip_jax.config import loading
+from siglip_jax.config.length import is_longer
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data.checksums import Checksums, differ
 from siglip_jax.data.tokenizer import read_definition
@@ -84,13 +86,18 @@ class RunFolder:
         return checkpoints.saved_steps(self.checkpoints)
 
     @property
+    def last_step(self) -> int | None:
+        """Where the run is to end. Formats 1 and 2 do not say."""
+        return (self._stored_config() or {}).get("steps")
+
+    @property
     def has_progress(self) -> bool:
         return bool(self.steps or self.rows())
 
     def pin(self, step: int, dependant: str) -> None:
         """Keeps a checkpoint while the run goes on. A finished run prunes nothing more, and is left as it is."""
         is_read_only = not files.is_remote(self.path) and not os.access(self.path, os.W_OK)
-        if not is_read_only and (self._stored_config() or {}).get("steps") not in self.steps:
+        if not is_read_only and self.last_step not in self.steps:
             (self.path / "pinned").mkdir(exist_ok=True)
             files.write_atomically(self.path / "pinned" / str(step), os.fsencode(f"{dependant}\n"))
 
@@ -101,12 +108,22 @@ class RunFolder:
 
     def set_aside(self, step: int) -> None:
         """Moves a damaged checkpoint out of the way, and deletes nothing."""
-        source, target = self.checkpoints / str(step), self.path / "damaged" / f"{step}-{time.time_ns()}"
-        if files.is_remote(source):
-            fsspec.filesystem("gs").mv(str(source), str(target), recursive=True)
-        else:
-            target.parent.mkdir(exist_ok=True)
-            source.rename(target)
+        _move(self.checkpoints / str(step), self.path / "damaged" / f"{step}-{time.time_ns()}")
+
+    def go_back(self, step: int) -> epath.Path:
+        """Moves the checkpoints after `step` into a run folder of their own, which is a MODEL like any other."""
+        later = [own for own in self.steps if own > step]
+        names = (f"{later[-1]}{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+        folder = next(path for name in names if not (path := self.path / "shorter" / name).exists())
+        folder.mkdir(parents=True)
+        for name in ("config.json", "model.json", "tokenizer.json", "metrics.jsonl"):
+            if (self.path / name).exists():
+                files.write_atomically(folder / name, (self.path / name).read_bytes())
+        if (self.read("best.json") or {}).get("step") in later:
+            _move(self.path / "best.json", folder / "best.json")
+        for own in reversed(later):
+            _move(self.checkpoints / str(own), folder / "checkpoints" / str(own))
+        return folder
 
     def rows(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, without a last line that a kill cut short."""
@@ -151,6 +168,11 @@ class RunFolder:
                 raise UserError(f"{self.path} holds {found[0]}, which is not from a run. Use another --workdir.")
             return
         before, now = loading.result_fields(self.config), loading.result_fields(config)
+        advice = f"`siglip resume {self.path}` carries it on with its own config."
+        if is_longer(config, self.config) and config.optimizer.schedule == "cosine":
+            advice += " A cosine schedule cannot be made longer; wsd, constant and rsqrt can."
+        elif is_longer(config, self.config):
+            before |= {field: now[field] for field in ("total_examples", "epochs", "planned_steps")}
         if hooks is not None:
             before, now = before | stored.get("hooks", {}), now | json.loads(json.dumps(hooks))
         changes = [
@@ -158,7 +180,6 @@ class RunFolder:
             for field in now | before
             if not _is_same(before.get(field), now.get(field), measured=field in (hooks or ()))
         ]
-        advice = f"`siglip resume {self.path}` carries it on with its own config."
         if data and self.has_progress and self.has_other_data(data.fingerprint, data.checksums):
             there, here = (own.data.train or "a Python data set" for own in (self.config, config))
             changes.append(
@@ -213,6 +234,14 @@ class RunFolder:
         if name not in map(str, steps):
             raise UserError(f"{self.path} has no checkpoint {name}. It has: {', '.join(map(str, steps))}.")
         return int(str(name))
+
+
+def _move(source: epath.Path, target: epath.Path) -> None:
+    if files.is_remote(source):
+        fsspec.filesystem("gs").mv(str(source), str(target), recursive=True)
+    else:
+        target.parent.mkdir(exist_ok=True)
+        source.rename(target)
 
 
 def _is_same(first: Any, second: Any, *, measured: bool) -> bool:

@@ -18,6 +18,7 @@ from siglip_jax.inference.model import Model
 from siglip_jax.storage.checkpoints import checksums
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.tasks.base import Task
+from siglip_jax.tasks.extension import as_continuation
 from siglip_jax.tasks.run import Outcome, run_to_end
 from siglip_jax.training.hooks import Row, State, Term
 
@@ -59,7 +60,8 @@ def train(
         for code in _importable(settings):
             _record_of(code).parent.mkdir(parents=True, exist_ok=True)
             files.write_atomically(_record_of(code), code)
-    return run_to_end(settings, RunFolder(workdir))
+    run = RunFolder(workdir)
+    return run_to_end(as_continuation(settings, run), run)
 
 
 def resume(

@@ -15,6 +15,7 @@ from PIL import Image
 from siglip_jax import cluster, files, sharding, trees
 from siglip_jax.capacity.costs import memory
 from siglip_jax.capacity.layout import check_layout
+from siglip_jax.config.length import count_steps
 from siglip_jax.config.loading import flatten
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data.location import absolute_data
@@ -30,6 +31,7 @@ from siglip_jax.storage import saved_model
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.tasks import agreement
 from siglip_jax.tasks.base import Task
+from siglip_jax.tasks.extension import leave_cooldown
 from siglip_jax.tasks.registry import hooks_of, make_task
 from siglip_jax.training import trackers
 from siglip_jax.training.hooks import Context
@@ -135,24 +137,13 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     }
     data |= {"train": None} if config.data.rows else {}
     sets = {name: absolute_data(where) for name, where in config.eval.sets.items() if where}
+    stored = config.distill.embeddings
     return dataclasses.replace(
         config,
         data=dataclasses.replace(config.data, **data),
         eval=dataclasses.replace(config.eval, sets=sets),
+        distill=dataclasses.replace(config.distill, embeddings=stored and absolute_data(stored)),
     )
-
-
-def count_steps(config: TrainConfig, data_size: int | None) -> int:
-    """Whole batches within the budget."""
-    if config.total_examples:
-        if config.total_examples < config.batch_size:
-            raise UserError(
-                f"total_examples={config.total_examples} is less than one batch_size={config.batch_size}. Raise it."
-            )
-        return config.total_examples // config.batch_size
-    if not (config.epochs and data_size):
-        raise UserError("The run has no length. Set --config.total_examples=N.")
-    return max(round(config.epochs * data_size / config.batch_size), 1)
 
 
 def local_hardware() -> Hardware:
@@ -206,6 +197,7 @@ def prepare(
         signature = trainer.signature
         held.enter_context(run.locked())
         run.check_is_for(config, data, signature)  # Another process may have got in first.
+        leave_cooldown(run, steps)
         run.write_config(config, data, signature, steps)
         if not resumes:
             (run.path / "before.json").unlink(missing_ok=True)  # Of a run that never made a step.

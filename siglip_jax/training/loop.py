@@ -80,7 +80,11 @@ class Loop:
         self._writer = checkpoints.CheckpointWriter(
             self.run.checkpoints,
             keep=self.trainer.config.keep_checkpoints,
-            needed=lambda: {self.scoreboard.best_step(), *self.run.pinned_steps},
+            needed=lambda: {
+                self.scoreboard.best_step(),
+                self.trainer.schedule.last_before_cooldown,
+                *self.run.pinned_steps,
+            },
         )
         with self._metrics, contextlib.closing(self._writer):
             self._catch_up_on_evaluation()
@@ -167,7 +171,6 @@ class Loop:
         peak = peak_flops(jax.devices()[0].device_kind)
         self._meter = Meter(
             config.batch_size,
-            flops_per_example=trainer.workload.flops_per_example,
             peak_flops=peak and peak * trainer.mesh.size,
         )
         self._skipped_in_a_row, self._stopping, self._note = 0, False, ""
@@ -178,7 +181,9 @@ class Loop:
         """The first step from `step` on that is saved, whatever the time."""
         config = self.trainer.config
         periods = filter(None, [config.checkpoint_every, self.scoreboard.has_scores and config.eval.every])
-        return min(self.last_step, *(step + -step % period for period in periods))
+        # A run that is made longer goes on from there.
+        before_cooldown = [own for own in [self.trainer.schedule.last_before_cooldown] if own and own >= step]
+        return min(self.last_step, *before_cooldown, *(step + -step % period for period in periods))
 
     def needs_state(self, step: int) -> bool:
         """Whether `end_step` has work to do. All results up to `step` must be recorded before it does."""
@@ -286,7 +291,7 @@ class Loop:
         self._tally.count(taken * config.batch_size, broken)
         self._meter.count_step(**times, steps=taken)
         if step in (1, steps) or step % config.log_every == 0 or self.scoreboard.is_due(step, steps) or not applied:
-            speed = self._meter.read()
+            speed = self._meter.read(self.trainer.phase_of(step).workload.flops_per_example)
             counts = {"examples_seen": step * config.batch_size, "broken_examples": self._broken}
             self._metrics.add({"step": step, "loss": results["loss"]} | results | counts | speed)
             if not self.scoreboard.is_due(step, steps):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 
 class Meter:
-    def __init__(self, batch_size: int, *, flops_per_example: float, peak_flops: float | None) -> None:
-        self._batch_size, self._flops, self._peak = batch_size, flops_per_example, peak_flops
+    def __init__(self, batch_size: int, *, peak_flops: float | None) -> None:
+        self._batch_size, self._peak = batch_size, peak_flops
         self._since = self._last_finished = time.perf_counter()
         self._steps, self._waited = 0, 0.0
 
@@ -24,10 +24,10 @@ class Meter:
         yield
         self._since += time.perf_counter() - start
 
-    def read(self) -> dict[str, float]:
+    def read(self, flops_per_example: float) -> dict[str, float]:
         """The figures since the last reading."""
         seconds = max(self._last_finished - self._since, 1e-9)
         rate = self._steps * self._batch_size / seconds
         figures = {"examples_per_second": rate, "data_wait": min(self._waited / seconds, 1.0)}
         self._since, self._steps, self._waited = self._last_finished, 0, 0.0
-        return figures | ({"mfu": rate * self._flops / self._peak} if self._peak and self._flops else {})
+        return figures | ({"mfu": rate * flops_per_example / self._peak} if self._peak and flops_per_example else {})

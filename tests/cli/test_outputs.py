@@ -46,7 +46,7 @@ def test_a_changed_picture_gets_its_new_vector(model, photos, tmp_path, monkeypa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         if not is_killed:
             siglip_jax.embed(model, photos, out)
-        patch.setattr(embeddings, "_join", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(embeddings, "_join", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         siglip_jax.embed(model, photos, out)
     Image.open(photos / "01.png").rotate(90).save(photos / "01.png")
     counting = dataclasses.replace(model, between_batches=lambda: embedded.append(None))

@@ -136,5 +136,5 @@ def test_fsdp_stays_inside_a_slice_and_the_ring_leaves_each_slice_once(monkeypat
 def test_chip_hours_and_cost_follow_the_chips_peak(siglip, topology, chips, devices, teraflops):
     plan = json.loads(siglip("plan", "emoji", "--topology", topology, "--price=2.5", "--json")[1])
     assert (plan["chips"], plan["mesh_data"] * plan["mesh_fsdp"]) == (chips, devices)
-    chip_hours = 102_400 * plan["flops_per_pair"] / (0.4 * teraflops * 1e12) / 3600
+    chip_hours = 102_400 * (plan["flops_per_pair"] + plan["optimizer_flops_per_pair"]) / (0.4 * teraflops * 1e12) / 3600
     assert (plan["chip_hours"], plan["cost"]) == pytest.approx((chip_hours, 2.5 * chip_hours))

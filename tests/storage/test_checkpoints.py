@@ -56,7 +56,8 @@ def edit(path, change):
 
 def damage(folder):
     for path in folder.glob("ocdbt.process_0/d/*"):
-        edit(path, flip)
+        # One bit might fall on bytes that nothing reads, since the files' layout differs from run to run.
+        edit(path, lambda content, _: [flip(content, at) for at in range(0, len(content), 101)])
 
 
 def flip(content, at):

@@ -28,6 +28,7 @@ def failing(pattern, status, after=0):
     return lambda method, url: status if re.search(pattern, f"{method} {url}") and next(seen) >= after else None
 
 
+@pytest.mark.slow
 def test_faults_everywhere_are_waited_out(bucket, remote, trained, tmp_path):
     rng, faults = random.Random(0), []
 

@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import siglip_jax
+from siglip_jax.data.sources import open_source
+from siglip_jax.data.teacher import StoredEmbeddings
 from siglip_jax.losses import distillation_loss
 from tests import dense
 from tests.losses.test_losses import mesh_of, pairs, unit
@@ -92,6 +94,16 @@ def test_a_table_of_both_sides_is_found_by_name_and_caption(tiny, whole, tmp_pat
     changes = {"distill.embeddings": str(stored), "distill.teacher_scale": 50, "data.workers": 1}
     row, *student = first_step(tiny, whole, tmp_path / "run", changes)
     assert row["distill"] == pytest.approx(dense.distillation(*student, 10, *whole[3:], 50)[0], rel=1e-4)
+
+
+def test_embed_stores_each_captions_embedding_and_keeps_doing_so(pairs, trained, model, siglip, tmp_path):
+    out = tmp_path / "e.parquet"
+    for flags in (["--captions"], []):
+        assert siglip("embed", trained, pairs / "test.jsonl", "--out", out, *flags)[0] == 0
+        stored = StoredEmbeddings(open_source(out))
+        for record in list(open_source(pairs / "test.jsonl"))[::5]:
+            found = stored(record, caption := record.captions[-1])
+            np.testing.assert_allclose(found["teacher_text"], model.encode_texts(caption)[0], atol=1e-5)
 
 
 def test_a_teacher_that_cannot_teach_this_run_is_refused(tiny, trained, tmp_path):

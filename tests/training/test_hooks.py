@@ -93,6 +93,7 @@ def get_config():
 """
 
 
+@pytest.mark.slow
 def test_hooks_from_a_config_file_train_and_resume(siglip, tiny, trained, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(CONFIG)
     (tmp_path / "more.py").write_text(

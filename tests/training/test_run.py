@@ -208,10 +208,10 @@ def test_running_out_of_memory_names_the_setting_to_change():
 
 
 def test_the_meter_gives_utilisation_and_counts_only_waits_that_idle_the_device():
-    meter, now = Meter(100, flops_per_example=1e9, peak_flops=peak_flops("TPU v5 lite")), time.perf_counter()
+    meter, now = Meter(100, peak_flops=peak_flops("TPU v5 lite")), time.perf_counter()
     meter.count_step(asked=now, arrived=now, finished=now + 400)
     meter.count_step(asked=now, arrived=now + 600, finished=now + 1000)
-    assert meter.read() == pytest.approx(
+    assert meter.read(1e9) == pytest.approx(
         {"examples_per_second": 0.2, "data_wait": 0.2, "mfu": 0.2e9 / 197e12}, rel=1e-3
     )
 

@@ -32,6 +32,8 @@ from siglip_jax.errors import UserError
 # The key under which `siglip embed` describes a file, and the newest version of that description.
 METADATA_KEY = b"siglip_jax"
 EMBEDDINGS_FORMAT_VERSION = 2
+# The optional column that has a list of embeddings for each row, one for each of its captions.
+CAPTION_EMBEDDINGS = "caption_embeddings"
 
 
 @contextlib.contextmanager
