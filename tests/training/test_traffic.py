@@ -52,7 +52,9 @@ def traffic(program):
 
 
 def compiled(**changes):
-    config = resolve("emoji", {"compute.remat": "dots", "model.image.patch_size": 16} | changes)
+    config = resolve(
+        "emoji", {"compute.remat": "dots", "model.image.patch_size": 16, "optimizer.name": "adamw"} | changes
+    )
     trainer = trainer_without_data(
         config, Hardware(functools.partial(sharding.make_mesh, devices=jax.devices()[:4]), 2**33)
     )
