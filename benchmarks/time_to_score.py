@@ -42,7 +42,7 @@ class Setting(NamedTuple):
 PEERS = {"open_clip": ["--siglip"], "open_clip_infonce": []}
 # Each one's best rate on the held-out pairs, and the budget at which the scores there point to 0.53 on the test pairs.
 CHOSEN = {
-    "ours": Setting(30_720, 0.01),
+    "ours": Setting(34_048, 0.01),
     "open_clip_infonce": Setting(62_208, 1e-3),
     "open_clip": Setting(100_224, 1e-3),
 }
@@ -100,7 +100,7 @@ class Race(NamedTuple):
             if done.returncode:
                 raise RuntimeError(done.stderr[-2000:])
             if ours:
-                return seconds, json.loads(done.stdout)["scores"]["text_to_image_recall@1"]
+                return seconds, json.loads(done.stdout)["text_to_image_recall@1"]
             results = json.loads(Path(work, "run/checkpoints/results.jsonl").read_text().splitlines()[-1])
             return seconds, results["text_to_image_R@1"]
 
