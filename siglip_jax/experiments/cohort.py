@@ -16,6 +16,7 @@ import numpy as np
 from siglip_jax import files, sharding, trees
 from siglip_jax.capacity.costs import memory
 from siglip_jax.capacity.layout import check_layout
+from siglip_jax.config.length import count_steps
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data.records import Selection, ShardedSource, Source
 from siglip_jax.data.streams import Streams
@@ -149,7 +150,8 @@ class Cohort:
 
     def _trainer(self, config: TrainConfig) -> Trainer:
         check_layout(config, jax.device_count())  # So that `siglip resume` can carry any run on.
-        task, steps = make_task(config, self._shared.inputs.data), (config.total_examples or 0) // config.batch_size
+        data = self._shared.inputs.data
+        task, steps = make_task(config, data), count_steps(config, data.size)
         trainer = Trainer(config, task, hooks_of(config), steps, self._hardware)
         if trainer.passes.microbatches > 1 or trainer.states or len(trainer.loss.terms) > 1:
             raise Unsuited("their step has microbatches, states or several terms")

@@ -34,14 +34,16 @@ def _count_layers(tower: Tree) -> int:
 
 def layer_rates(decay: float, trained: Tree) -> dict[str, np.ndarray]:
     """Factors on the learning rate, as in BEiT: `decay` for a tower's top layer, and once more for each step down."""
+    if decay == 1:
+        return {}
     rates = {}
-    for name, array in trees.by_name(trained).items() if decay != 1 else ():
+    for name, array in trees.by_name(trained).items():
         tower, part, *_ = f"{name}/".split("/")
         if part == "blocks":  # Frozen layers are the lowest, so those that train end at the top.
             rates[name] = decay ** np.arange(len(array), 0, -1).reshape(-1, *[1] * (array.ndim - 1))
         elif part in _BELOW_BLOCKS:
             rates[name] = np.array(decay ** (_count_layers(trained[tower]) + 1))
-    if decay != 1 and not rates:
+    if not rates:
         raise UserError("optimizer.layer_decay is for the layers of a tower, and this run trains none. Unset it.")
     return {name: rate.astype(np.float32) for name, rate in rates.items()}
 

@@ -82,14 +82,15 @@ class Prepared:
         """A run that has left off before its end is scored on `sweep.validation` alone, and that is not logged."""
         loop, trainer = self.loop, self.loop.trainer
         last = loop.rows[-1] if loop.rows else {}
-        scores = {
-            key: value
-            for key, value in last.items()
-            if key in self.suite.metrics or key.rpartition("/")[2].startswith(("num_", "eval_"))
-        }
         if loop.step < trainer.steps:
             name = trainer.config.sweep.validation
             scores = Suite({name: self.suite.scorers[name]} if name else {})(_model(self.task, loop.snapshot()))
+        else:
+            scores = {
+                key: value
+                for key, value in last.items()
+                if key in self.suite.metrics or key.rpartition("/")[2].startswith(("num_", "eval_"))
+            }
         needed = memory(trainer.workload, trainer.execution).total
         return Outcome(str(loop.run.path), loop.step, last.get("loss"), scores, loop.run.read("before.json"), needed)
 
