@@ -9,9 +9,11 @@ import math
 import os
 import signal
 import sys
+from argparse import Namespace
 from typing import Any
 
 from siglip_jax.allocator import reuse_freed_memory
+from siglip_jax.cli.output import Output
 from siglip_jax.cli.parser import parse
 from siglip_jax.errors import Stopped, TransportError, UserError
 from siglip_jax.terminal import printable
@@ -58,6 +60,19 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _run(args: Namespace) -> Output | None:
+    """None on a host that leaves the printing to another."""
+    if "cluster" not in args:
+        return args.handler(args)
+    from siglip_jax import cluster, heartbeat
+
+    explicit = {name: getattr(args, name) for name in ("coordinator", "num_processes", "process_id")}
+    with heartbeat.exiting_when_stalled(args.stall_minutes if args.cluster or args.coordinator else 0):
+        cluster.connect(args.cluster, timeout=args.peer_timeout, **explicit)
+        output = args.handler(args)
+    return output if cluster.is_leader() else None
+
+
 def main(arguments: list[str] | None = None) -> int:
     in_cluster = False
     try:
@@ -66,9 +81,7 @@ def main(arguments: list[str] | None = None) -> int:
         _set_up(getattr(parsed, "workdir", "") if in_cluster else "")
         if "config" not in parsed:  # A config is checked before JAX is imported.
             _import_for_good("siglip_jax.inference.loading")
-        from siglip_jax.cli import commands
-
-        if output := commands.run(parsed):
+        if output := _run(parsed):
             print(
                 json.dumps(_finite(output.fields)) if parsed.json else printable(output.text, keep="\n\t"), flush=True
             )

@@ -5,19 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf, with_config
 
+from siglip_jax.config.caption import CaptionConfig
 from siglip_jax.config.code import Code
+from siglip_jax.config.fields import Amount, Count, Decay, Multipliers, Natural, Positive, Share
 from siglip_jax.config.sweep import SweepConfig
 from siglip_jax.models.architecture import Activation, ImagePooling, Projector, Size, Style, TextPooling
-from siglip_jax.models.language.architecture import ProjectorKind
-
-Count = Annotated[int, Field(gt=0)]
-Natural = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-# (Pattern over parameter names, factor). The first pattern that matches applies.
-Multipliers = tuple[tuple[str, Amount], ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,27 +64,6 @@ class LossConfig:
     max_scale: Positive | None = None
     precision: Literal["highest", "high", "default"] = "highest"
     tile_size: Count | None = None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ResamplerConfig:
-    latents: Count = 64
-    depth: Count = 6
-    heads: Count = 8
-    head_width: Count = 64
-    every: Count = 4
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CaptionConfig:
-    language_model: str | None = None
-    # Unset: "mlp", or that of a vision-language model in init_from.
-    projector: ProjectorKind | None = None
-    merge: Count | None = None
-    length: Annotated[int, Field(ge=2)] = 64
-    prompt: str = "Describe this image."
-    chat_template: bool = False
-    resampler: ResamplerConfig = ResamplerConfig()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -262,7 +233,7 @@ class TrainConfig:
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     distill: DistillConfig = DistillConfig()
-    caption: CaptionConfig = CaptionConfig()
+    caption: CaptionConfig = dataclasses.field(default_factory=CaptionConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     freeze: FreezeConfig = FreezeConfig()
     data: DataConfig = DataConfig()

@@ -15,8 +15,9 @@ from jaxtyping import Array
 
 from siglip_jax import sharding
 from siglip_jax.config.code import Code
+from siglip_jax.config.fields import Multipliers
 from siglip_jax.config.length import full_size
-from siglip_jax.config.schema import Multipliers, Stage, TrainConfig
+from siglip_jax.config.schema import Stage, TrainConfig
 from siglip_jax.data.examples import ExampleMaker, Fields
 from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.records import Record, Source

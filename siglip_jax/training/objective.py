@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import flax.linen as nn
 from jaxtyping import Array
 
-from siglip_jax.config.schema import Multipliers, Stage
+from siglip_jax.config.fields import Multipliers
+from siglip_jax.config.schema import Stage
 from siglip_jax.models.compute import Compute
 from siglip_jax.training.freezing import Freezing
 from siglip_jax.training.hooks import Batch, Context, State, Term

@@ -11,7 +11,8 @@ import numpy as np
 import optax
 
 from siglip_jax import trees
-from siglip_jax.config.schema import Multipliers, OptimizerConfig
+from siglip_jax.config.fields import Multipliers
+from siglip_jax.config.schema import OptimizerConfig
 from siglip_jax.errors import UserError
 from siglip_jax.training.freezing import check_patterns
 from siglip_jax.training.muon import muon

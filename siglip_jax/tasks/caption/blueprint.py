@@ -6,7 +6,8 @@ import functools
 from jax.sharding import Mesh
 
 from siglip_jax import sharding, trees
-from siglip_jax.config.schema import CaptionConfig, TrainConfig
+from siglip_jax.config.caption import CaptionConfig
+from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data.chat import BARE_TEMPLATE, CAPTION_TEMPLATE, Chat
 from siglip_jax.data.views import Cropping
 from siglip_jax.errors import UserError
