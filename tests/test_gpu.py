@@ -1,4 +1,4 @@
-"""What only a GPU shows: TF32, bfloat16 and cuDNN's attention. Run them with `JAX_PLATFORMS=cuda pytest -m gpu`."""
+"""What only a GPU shows: TF32, bfloat16 and cuDNN's attention. Run `JAX_PLATFORMS=cuda pytest -n 0 -m gpu`."""
 
 import dataclasses
 import functools
