@@ -32,6 +32,8 @@ _HOMES = {
     "score": "evaluation.pair_scores",
     "plot": "inference.plots",
     "export": "storage.huggingface.export",
+    "merge": "inference.merging",
+    "few_shot": "tasks.few_shot",
     "check_data": "tasks.data_check",
     "check": "experiments.preflight",
     "plan": "experiments.planning",

@@ -15,10 +15,10 @@ from etils import epath
 from siglip_jax import files
 from siglip_jax.errors import UserError
 
-RUN_FIGURES = ("loss.png", "queries.png", "captions.png")
+RUN_FIGURES = ("loss.png", "queries.png", "captions.png", "merging.png")
 RUN_FILES = (
     *("config.json", "model.json", "tokenizer.json", "metrics.jsonl", "best.json", "before.json", "result.json"),
-    *("checkpoints", "damaged", "shorter", "pinned", "helpers", "tracking.json"),
+    *("checkpoints", "frozen", "damaged", "shorter", "pinned", "helpers", "tracking.json", "merging.json"),
 )
 SWEEP_FIGURES = ("results.png", "all_metrics.png")
 

@@ -1,6 +1,7 @@
 """Chooses the mesh and the microbatch that fit. Training and `siglip plan` both call this."""
 
 import dataclasses
+import math
 
 from siglip_jax.capacity.costs import RESIDENT_BATCHES, Execution, Workload, memory
 from siglip_jax.config.schema import TrainConfig
@@ -40,20 +41,28 @@ def check_layout(config: TrainConfig, devices: int) -> None:
         )
 
 
-def fits(workload: Workload, execution: Execution, device_memory: int) -> bool:
-    return memory(workload, execution).total <= _HEADROOM * device_memory
+def fits(workload: Workload, execution: Execution, device_memory: int, activation_bytes: float = math.inf) -> bool:
+    needed = memory(workload, execution)
+    of_the_rows = needed.activations - memory(workload, dataclasses.replace(execution, microbatch_size=0)).activations
+    return needed.total <= _HEADROOM * device_memory and of_the_rows <= activation_bytes
 
 
-def largest_microbatch(workload: Workload, execution: Execution, device_memory: int) -> int | None:
+def largest_microbatch(
+    workload: Workload, execution: Execution, device_memory: int, activation_bytes: float = math.inf
+) -> int | None:
     sizes = reversed(divisors(workload.batch_size // execution.devices))
-    return next(
-        (size for size in sizes if fits(workload, dataclasses.replace(execution, microbatch_size=size), device_memory)),
-        None,
-    )
+    layouts = (dataclasses.replace(execution, microbatch_size=size) for size in sizes)
+    return next((own.microbatch_size for own in layouts if fits(workload, own, device_memory, activation_bytes)), None)
 
 
 def choose_layout(
-    config: TrainConfig, workload: Workload, execution: Execution, *, device_memory: int, slices: int = 1
+    config: TrainConfig,
+    workload: Workload,
+    execution: Execution,
+    *,
+    device_memory: int,
+    activation_bytes: float = math.inf,
+    slices: int = 1,
 ) -> Execution:
     """`execution` with the config's mesh and microbatch, and with ones that fit where the config leaves them unset."""
     devices = execution.devices
@@ -74,18 +83,23 @@ def choose_layout(
     rows, feed = workload.batch_size // devices, config.compute.feed
     is_large = RESIDENT_BATCHES * rows * (workload.input_bytes - workload.light_bytes) > _INPUT_SHARE * device_memory
     execution = dataclasses.replace(execution, host_fed=is_large if feed == "auto" else feed == "microbatch")
-    microbatch = min(config.microbatch_size or largest_microbatch(workload, execution, device_memory) or 1, rows)
+    microbatch = config.microbatch_size or largest_microbatch(workload, execution, device_memory, activation_bytes)
+    microbatch = min(microbatch or 1, rows)
     return dataclasses.replace(execution, microbatch_size=microbatch, host_fed=execution.host_fed and microbatch < rows)
 
 
 def without_remat(
-    config: TrainConfig, workload: Workload, execution: Execution, device_memory: int
+    config: TrainConfig,
+    workload: Workload,
+    execution: Execution,
+    device_memory: int,
+    activation_bytes: float = math.inf,
 ) -> Execution | None:
     """The layout that keeps all activations, which is the fastest unless it costs a second pass."""
     plain = dataclasses.replace(execution, remat="none")
-    if fits(workload, plain, device_memory):
+    if fits(workload, plain, device_memory, activation_bytes):
         return plain
     if config.microbatch_size or execution.microbatch_size == workload.batch_size // execution.devices:
         return None
-    size = largest_microbatch(workload, plain, device_memory) or 0
+    size = largest_microbatch(workload, plain, device_memory, activation_bytes) or 0
     return dataclasses.replace(plain, microbatch_size=size) if 4 * size >= execution.microbatch_size else None

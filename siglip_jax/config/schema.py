@@ -11,6 +11,8 @@ from siglip_jax.config.fields import Amount, Count, Decay, Multipliers, Natural,
 from siglip_jax.config.sweep import SweepConfig
 from siglip_jax.models.architecture import Activation, ImagePooling, Projector, Size, Style, TextPooling
 
+_BLOCK_KERNELS = ".*/(attention|cross_attention|mlp)/.*/kernel"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TowerConfig:
@@ -83,7 +85,7 @@ class OptimizerConfig:
     # For "wsd" and "rsqrt": the last part of the run, in which the rate falls to zero. It is read as `warmup` is.
     cooldown: Amount = 0.2
     # The matrices that Muon orthogonalises. Adam trains the rest.
-    muon_pattern: str = ".*/(attention|cross_attention|mlp)/.*/kernel"
+    muon_pattern: str = _BLOCK_KERNELS
     decay_multipliers: Multipliers = ((".*/kernel", 1.0),)
     lr_multipliers: Multipliers = ()
     # Each layer's rate is this times that of the layer above it.
@@ -132,6 +134,15 @@ class FreezeConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: Count | None = None
+    # An adapter is multiplied by alpha / rank. Unset, that is 1.
+    alpha: Positive | None = None
+    # The kernels that get one, unless they are frozen or start from random weights.
+    pattern: str = _BLOCK_KERNELS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class AugmentConfig:
     min_crop_area: Annotated[float, Field(gt=0, le=1)] = 1.0
     flip: bool = False
@@ -158,6 +169,9 @@ class DataConfig:
     rows: Code | None = None
     eval: str | None = None
     holdout: Decay = 0.0
+    # A file from `siglip score`, and the share of its pairs, from the top, to train on.
+    scores: str | None = None
+    keep: Annotated[float, Field(gt=0, le=1)] = 1.0
     workers: Natural | None = None
     lanes: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096] = 64
     shuffle_buffer: Count = 16_384
@@ -176,6 +190,10 @@ class EvalConfig:
     sets: dict[str, str] = dataclasses.field(default_factory=dict)
     prompts: tuple[str, ...] = ()
     best_metric: str | None = None
+    # Stop after this many evaluations in a row without a better score.
+    patience: Count | None = None
+    # At the end, also score (1 - W) x the first weights + W x the last, for each W.
+    merge_weights: tuple[Share, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -236,6 +254,7 @@ class TrainConfig:
     caption: CaptionConfig = dataclasses.field(default_factory=CaptionConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     freeze: FreezeConfig = FreezeConfig()
+    lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
     mesh: MeshConfig = MeshConfig()
@@ -248,7 +267,7 @@ class TrainConfig:
 FREE_FIELDS = (
     *("microbatch_size", "mesh", "compute.remat", "compute.fused_attention", "compute.feed", "loss.tile_size"),
     *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "profile_steps", "eval", "sweep"),
-    *("data.train", "data.eval", "data.workers", "data.max_broken", "data.assumed_embedding_dim"),
+    *("data.train", "data.eval", "data.scores", "data.workers", "data.max_broken", "data.assumed_embedding_dim"),
     *("data.rows", "terms", "states", "optimizer.transform", "callbacks", "track"),
     *("compute.residual_dtype", "distill.embeddings"),
 )

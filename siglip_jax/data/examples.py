@@ -1,6 +1,7 @@
 """Turns positions of the stream into rows of arrays."""
 
 import concurrent.futures
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -15,6 +16,7 @@ from siglip_jax.data.pictures import Pictures
 from siglip_jax.data.records import Record, short_hash
 from siglip_jax.data.teacher import TeacherInputs
 from siglip_jax.data.training_set import Part, TrainingSet
+from siglip_jax.data.vector_table import VectorTable
 from siglip_jax.errors import UserError
 
 _MAX_STAND_INS = 200
@@ -90,6 +92,8 @@ class ExampleMaker:
     teacher: TeacherInputs | None = None
     # With (kept, all), each view has the numbers of that many of its patches, as "image_patches" or "view_patches".
     patches: tuple[int, int] | None = None
+    # For "image" or "text": what the frozen layers make of each such input, which a row has as "NAME_frozen".
+    frozen: Mapping[str, tuple[VectorTable, tuple[int, ...]]] = dataclasses.field(default_factory=dict)
     # Makers of the positions below each bound, in order. This one makes the rest.
     earlier: Sequence[tuple[int, "ExampleMaker"]] = ()
 
@@ -134,7 +138,22 @@ class ExampleMaker:
         self._corrupt(positions, arrays)
         if self.tokenize:
             arrays["text_keys"] = _key_words([short_hash(ids) for ids in arrays["text"]])
+        for side, (table, shape) in self.frozen.items():
+            found = [table.get(short_hash(row.tobytes())) for row in arrays[side]]
+            if any(row is None for row in found):
+                raise UserError("The training data has changed while the run was reading it.")
+            arrays[f"{side}_frozen"] = np.reshape(found, (-1, *shape))  # type: ignore[arg-type]
         return Rows(arrays, [example.problem for example in examples if example.problem])
+
+    def every_input(self, side: str) -> Iterator[np.ndarray]:
+        """Each "image" or "text" that a row can have, for listed data without augmentation. Some may repeat."""
+        for number, part in enumerate(self.data.parts):
+            for place, record in enumerate(part.source):
+                with contextlib.suppress(BrokenExample):  # It is met and counted in its turn.
+                    if side == "image":
+                        yield self._pictures(0, Draw(part.source, place, number), record)[0][0]
+                    elif self.tokenize:
+                        yield from self.tokenize(part.captions(record))
 
     def _usable_example(self, position: int, draw: Draw) -> _Example:
         """The example at `position`. One that is broken or held out gives way to a seeded choice from its pool."""

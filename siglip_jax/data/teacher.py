@@ -1,12 +1,8 @@
 """What a teacher needs of each example: its own pixels and tokens, or the embeddings that it made earlier."""
 
 import dataclasses
-import functools
 import posixpath
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -17,34 +13,8 @@ from siglip_jax.data.order import Draw
 from siglip_jax.data.pictures import Pictures
 from siglip_jax.data.records import Record, Source, short_hash
 from siglip_jax.data.sources.parquet import CAPTION_EMBEDDINGS, open_file
+from siglip_jax.data.vector_table import VectorTable
 from siglip_jax.errors import UserError
-
-Entries = Iterable[tuple[Sequence[bytes], np.ndarray]]
-
-
-class _Vectors:
-    """Vectors by 8-byte keys. They are in a mapped file, so that the loader's workers share one copy."""
-
-    def __init__(self, entries: Entries, dim: int) -> None:
-        self._file = tempfile.NamedTemporaryFile()  # noqa: SIM115  # It goes with this object.
-        self._path, self._dim, keys = self._file.name, dim, bytearray()
-        for some_keys, vectors in entries:
-            keys += b"".join(some_keys)
-            self._file.write(vectors.astype(np.float32).tobytes())
-        self._file.flush()
-        self._keys, self._rows = np.unique(np.frombuffer(keys, np.uint64), return_index=True)
-        self.has_repeats = 8 * len(self._keys) < len(keys)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_file", "_mapped")}
-
-    @functools.cached_property
-    def _mapped(self) -> np.ndarray:
-        return np.asarray(np.memmap(Path(self._path), np.float32, "r")).reshape(-1, self._dim)
-
-    def get(self, key: bytes) -> np.ndarray | None:
-        index = self._keys.searchsorted(wanted := np.frombuffer(key, np.uint64)[0])
-        return self._mapped[self._rows[index]] if index < len(self._keys) and self._keys[index] == wanted else None
 
 
 def holds_captions(source: Source) -> bool:
@@ -62,10 +32,10 @@ class StoredEmbeddings:
     def __init__(self, source: Source) -> None:
         assert source.embedding_dim
         self._where, self._by_checksum = source.location.where, "checksum" in source.fields
-        self._images = _Vectors(self._image_entries(source), source.embedding_dim)
+        self._images = VectorTable(self._image_entries(source), source.embedding_dim)
         if self._images.has_repeats and not self._by_checksum:
             raise UserError(f"{self._where} has no checksums, and its names repeat. Make it with `siglip embed`.")
-        self._texts = _Vectors(_text_entries(source), source.embedding_dim) if holds_captions(source) else None
+        self._texts = VectorTable(_text_entries(source), source.embedding_dim) if holds_captions(source) else None
 
     def _image_entries(self, source: Source) -> Iterator[tuple[list[bytes], np.ndarray]]:
         return (([self._key(record)], np.asarray(record.content())) for record in source)

@@ -3,13 +3,17 @@
 import dataclasses
 import functools
 import itertools
+import logging
+import math
 from collections.abc import Iterator
 
+import numpy as np
 from etils import epath
 
 from siglip_jax import files
 from siglip_jax.config.schema import DataConfig
 from siglip_jax.data import checksums
+from siglip_jax.data.best_pairs import BestPairs
 from siglip_jax.data.groups import check_groups
 from siglip_jax.data.holdout import Exclusion, hold_out
 from siglip_jax.data.labels import ClassPrompts
@@ -27,6 +31,7 @@ _CHECKED = 100
 # Fewer units than this, each read in its own order, do not make a mixed batch.
 _WELL_MIXED_UNITS = 64
 _MAX_SPOOLED_BYTES, _MAX_SPOOLED_RECORDS, _SMALL_PARQUET_BYTES = 2**33, 4_000_000, 2**30
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -36,18 +41,36 @@ class Part:
     source: Source
     # In a large source, the copies and groups of held-out pictures are passed over as they come up.
     excludes: Exclusion | None = None
+    # With it, only these pairs are trained on.
+    best: BestPairs | None = None
 
     @functools.cached_property
     def prompts(self) -> ClassPrompts | None:
         return ClassPrompts(self.source) if self.source.has_labels and not self.source.has_captions else None
 
+    @property
+    def size(self) -> int:
+        """Of shards, the kept pairs' share is taken for that of the images."""
+        if self.best and not isinstance(self.source, ListedSource):
+            return math.ceil(self.source.size * self.best.count / self.best.total)
+        return self.source.size
+
     def captions(self, record: Record) -> list[str]:
         if self.prompts and record.label:
             return self.prompts.captions(record.label)
-        return [caption for caption in record.captions if caption]
+        return self.best.captions(record) if self.best else [caption for caption in record.captions if caption]
 
     def is_held_out(self, record: Record) -> bool:
-        return self.excludes is not None and self.excludes(record)
+        """Or is passed over for its scores."""
+        is_poor = self.best is not None and not record.problem and not self.best.captions(record)
+        return is_poor or (self.excludes is not None and self.excludes(record))
+
+    def keeping(self, best: BestPairs) -> "Part":
+        if not isinstance(source := self.source, ListedSource):
+            return Part(source, self.excludes, best)
+        if not (kept := [index for index, record in enumerate(source) if best.captions(record)]):
+            raise UserError("data.keep leaves nothing to train on. Raise it, or run `siglip score` on the data again.")
+        return Part(Selection(source, source, np.array(kept)), self.excludes, best)
 
 
 class TrainingSet:
@@ -92,6 +115,18 @@ class TrainingSet:
                 check_groups(self.parts[0].source)
             split = hold_out(self.parts[0].source, config.holdout)
             self.parts, self.held_out = [Part(split.training, split.excludes)], split.held_out
+        if (config.keep < 1) != bool(config.scores) or (config.scores and len(sources) > 1):
+            raise UserError(
+                "data.scores names a file from `siglip score`, and data.keep the share of its pairs to train on, "
+                "such as 0.7. Set both or neither, and not for a mixture."
+            )
+        if config.scores:
+            # After the split, so that runs which keep different shares are scored on the same examples.
+            best = BestPairs(str(files.absolute(config.scores)), config.keep, sources[0])
+            self.parts, self.fingerprint = [self.parts[0].keeping(best)], files.digest(self.fingerprint, best.digest)
+            log.info(
+                "Keeping %s of %s pairs, with cosines from %.4f", f"{best.count:,}", f"{best.total:,}", best.lowest
+            )
 
     @functools.cached_property
     def checksums(self) -> checksums.Checksums:
@@ -99,7 +134,7 @@ class TrainingSet:
 
     @property
     def size(self) -> int:
-        return sum(part.source.size for part in self.parts)
+        return sum(part.size for part in self.parts)
 
     def _buffer(self, source: ShardedSource) -> int:
         return min(self.config.shuffle_buffer, _MAX_BUFFER_BYTES * source.size // max(source.total_bytes, 1))

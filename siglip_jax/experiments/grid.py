@@ -77,6 +77,10 @@ def check_budgets(points: list[Point]) -> None:
         budget, batch = point.config.total_examples, point.config.batch_size
         if not budget:
             raise UserError("A sweep compares runs at equal numbers of examples. Set --config.total_examples=N.")
+        if point.config.eval.patience:
+            raise UserError(
+                "A sweep compares runs at equal numbers of examples, so none stops early. Unset eval.patience."
+            )
         if budget % batch:
             unit = math.lcm(*(other.config.batch_size for other in points))
             raise UserError(

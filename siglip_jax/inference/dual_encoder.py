@@ -87,6 +87,10 @@ class DualEncoderModel(Model):
         """Unit-length embeddings. A text longer than the model's length is cut short."""
         return self._run("text", _as_text_list(texts), self.tokenize)
 
+    def pooled_texts(self, texts: Sequence[str]) -> Float[np.ndarray, "texts width"]:
+        """The text tower's features before its projector."""
+        return self._run("text", texts, self.tokenize, pooled=True)
+
     def tokenize(self, texts: Iterable[str] | str) -> Int32[np.ndarray, "texts length"]:
         """What `module` takes of texts."""
         if not (tower := self.description.architecture.text):
@@ -121,9 +125,9 @@ class DualEncoderModel(Model):
         return unit_vectors(np.stack([np.asarray(record.content()) for record in records]))
 
     def rows_in_a_pass(self, tower: str) -> int:
-        return self.mesh.size * self._rows_per_device(tower)
+        return self.mesh.size * self.rows_per_device(tower)
 
-    def _rows_per_device(self, tower: str) -> int:
+    def rows_per_device(self, tower: str) -> int:
         shape = self.description.architecture.towers[tower]
         # A CPU is at full speed with a few rows.
         on_cpu = int(np.clip(2**19 // (shape.tokens * shape.width), 1, _MAX_ROWS))
@@ -141,7 +145,7 @@ class DualEncoderModel(Model):
         encoder = DualEncoder(architecture, self.compute, frozen_layers=(depth, depth))
         compiled = _encode if sharding.platform_of(self.mesh) == "cpu" else _encode_on_accelerator
         encode = functools.partial(compiled, encoder, self.description.preprocessing, tower, pooled, self.params)
-        outputs, rows, items = [], self._rows_per_device(tower), iter(items)
+        outputs, rows, items = [], self.rows_per_device(tower), iter(items)
         if rows < _MAX_ROWS and not self.batch_size and jax.process_count() == 1:
             # Padding costs as much as real rows, and a row alone costs up to half as much again as one in a batch.
             few = 2 * rows // 3 * self.mesh.size

@@ -21,6 +21,8 @@ class Compute:
     fused_attention: bool = False
     # With a mesh, rows are kept spread over all of its devices.
     mesh: Mesh | None = None
+    # Whether the parameters may hold LoRA's adapters.
+    adapters: bool = False
     # Whether `init` puts each parameter in Flax's box, with its logical axis names.
     annotate: bool = False
 

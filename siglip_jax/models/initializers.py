@@ -67,13 +67,15 @@ def with_axes(initializer: Initializer, axes: tuple[str | None, ...], compute: C
     return lambda *arguments: Annotated(initializer(*arguments), axes, initializer=initializer)
 
 
+def draw_array(initializer: Initializer, seed: int, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+    value = initializer.draw(np.random.default_rng([seed, zlib.crc32(name.encode())]), like.shape)
+    return cluster.from_whole(value, like.sharding) if like.sharding else jnp.asarray(value)
+
+
 def draw_params(annotated: trees.Tree, seed: int, target: trees.Tree | None = None) -> trees.Tree:
     """Random values for `target`, any part of the `annotated` shapes. An array with a sharding is made sharded."""
     boxes = trees.by_name(annotated)
-
-    def make(name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-        value = boxes[name].initializer.draw(np.random.default_rng([seed, zlib.crc32(name.encode())]), like.shape)
-        return cluster.from_whole(value, like.sharding) if like.sharding else jnp.asarray(value)
-
     wanted = trees.by_name(nn.meta.unbox(annotated) if target is None else target)
-    return trees.from_names({name: make(name, like) for name, like in wanted.items()})
+    return trees.from_names(
+        {name: draw_array(boxes[name].initializer, seed, name, like) for name, like in wanted.items()}
+    )

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.initializers import ONES, XAVIER, ZEROS, Initializer, with_axes
+from siglip_jax.models.lora import AdaptedDense
 from siglip_jax.sharding import gathered, shard_rows
 
 Tokens = Float[Array, "batch tokens width"]
@@ -36,7 +37,7 @@ def dense(
     **options: Any,
 ) -> nn.Dense:
     options = {"dtype": compute.dtype, "precision": compute.precision} | options
-    return nn.Dense(
+    return (AdaptedDense if compute.adapters else nn.Dense)(
         features,
         kernel_init=with_axes(kernel_init, axes, compute),
         bias_init=with_axes(bias_init, axes[1:], compute),

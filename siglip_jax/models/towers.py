@@ -22,7 +22,8 @@ from siglip_jax.sharding import gathered, look_up, shard_rows
 
 # "pooled" is what the projector reads, "tokens" what the pooling reads, and "hidden" what the final norm reads.
 # "all" is an `Encoded`. Asking for less saves work, and leaves the parameters after that point unused.
-Output = Literal["embedding", "pooled", "tokens", "hidden", "all"]
+# "frozen" is what the `frozen_layers` make. Given back as the keyword `frozen`, it spares running them.
+Output = Literal["embedding", "pooled", "tokens", "hidden", "frozen", "all"]
 
 
 class Encoded(NamedTuple):
@@ -87,6 +88,7 @@ class _Encoder(nn.Module):
         context: Tokens | None,
         context_mask: Mask | None,
         keys: RowKeys | None,
+        frozen: Tokens | None,
     ) -> Array | Encoded:
         """`position` is that of the token that stands for each row, if the tower's pooling takes one."""
         if output not in get_args(Output):
@@ -96,10 +98,21 @@ class _Encoder(nn.Module):
         only = position if output in ("embedding", "pooled") else None
         x = layers.dropout(x, fold_keys(keys, tower.depth), tower.dropout) if tower.dropout else x
         block = Block(tower, compute, getattr(tower, "causal", False), name="blocks")
-        x = apply_blocks(block, x, mask, context, context_mask, keys=keys, frozen_layers=self.frozen_layers, only=only)
-        if output != "hidden":
+        first, last = 0 if frozen is None else self.frozen_layers, self.frozen_layers if output == "frozen" else None
+        x = apply_blocks(
+            block,
+            x if frozen is None else frozen,
+            mask,
+            context,
+            context_mask,
+            keys=keys,
+            frozen_layers=self.frozen_layers,
+            only=only,
+            between=slice(first, last),
+        )
+        if output not in ("hidden", "frozen"):
             x = layer_norm("final_norm", tower.norm_epsilon, compute)(x)
-        if output in ("tokens", "hidden"):
+        if output in ("tokens", "hidden", "frozen"):
             return x.astype(jnp.float32)
         if position is not None:
             pooled = (take_token(x, position) if only is None else x)[:, 0]
@@ -150,6 +163,7 @@ class ImageEncoder(_Encoder):
         keys: RowKeys | None = None,
         kept: Integer[Array, "batch kept"] | None = None,
         any_size: bool = False,
+        frozen: Tokens | None = None,
     ) -> Array | Encoded:
         tower = self.tower
         resolution = pixels.shape[1] if any_size else tower.resolution
@@ -181,7 +195,9 @@ class ImageEncoder(_Encoder):
             position = jnp.zeros(len(x), int)
         if tower.input_norm:
             x = layer_norm("input_norm", tower.norm_epsilon, self.compute)(x)
-        return self._encode(x, position, output, mask, context, context_mask, self._row_keys(len(x), train, keys))
+        return self._encode(
+            x, position, output, mask, context, context_mask, self._row_keys(len(x), train, keys), frozen
+        )
 
 
 class TextEncoder(_Encoder):
@@ -204,6 +220,7 @@ class TextEncoder(_Encoder):
         train: bool = False,
         keys: RowKeys | None = None,
         any_size: bool = False,
+        frozen: Tokens | None = None,
     ) -> Array | Encoded:
         tower = self.tower
         length = min(ids.shape[-1], tower.length) if any_size else tower.length
@@ -227,4 +244,6 @@ class TextEncoder(_Encoder):
             position = jnp.full(len(ids), length - 1)
         else:
             position = jnp.argmax(jnp.where(mask, jnp.arange(length), 0), axis=1)
-        return self._encode(x, position, output, mask, context, context_mask, self._row_keys(len(x), train, keys))
+        return self._encode(
+            x, position, output, mask, context, context_mask, self._row_keys(len(x), train, keys), frozen
+        )

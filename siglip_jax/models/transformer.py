@@ -24,6 +24,7 @@ from siglip_jax.sharding import shard_rows
 # True where a token is real, and False where it is padding.
 Mask = Bool[Array, "batch tokens"]
 
+_ALL = slice(None)
 _REMAT_POLICIES = {
     "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
     "full": jax.checkpoint_policies.nothing_saveable,
@@ -155,10 +156,12 @@ def apply_blocks(
     keys: RowKeys | None = None,
     frozen_layers: int = 0,
     only: Array | None = None,
+    between: slice = _ALL,
 ) -> Tokens:
     """Runs `block` once for each layer under `nn.scan`, so its parameters are stacked along a first axis.
 
     No gradient enters the lowest `frozen_layers`. With `only`, the result has just that token of each row.
+    Only the layers `between` are run.
     """
     compute, depth = block.compute, block.tower.depth
 
@@ -187,7 +190,7 @@ def apply_blocks(
 
     def run_part(x: Tokens, layers: range, only: Array | None = None) -> Tokens:
         # Cutting layers off the stack copies their weights. That pays only where their gradient is wanted.
-        if frozen_layers >= depth and only is None:
+        if (frozen_layers >= depth or between.stop is not None) and only is None:
             return run_in_place(block, x, layers)
 
         def take(stacked: Array) -> Array:
@@ -202,8 +205,9 @@ def apply_blocks(
         x = run(block, x, range(depth))
         return x if only is None else take_token(x, only)
     # Dropout draws for all tokens, so that a token's does not depend on whether the others are computed.
-    shortcut = only is not None and keys is None
-    edges = sorted({0, min(frozen_layers, depth - shortcut), depth - shortcut})
+    first, last, _ = between.indices(depth)
+    shortcut = only is not None and keys is None and first < last
+    edges = sorted({first, min(frozen_layers, last - shortcut), last - shortcut})
     for start, stop in itertools.pairwise(edges):
         x = run_part(x, range(start, stop))
     if shortcut:

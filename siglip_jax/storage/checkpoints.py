@@ -72,10 +72,27 @@ def stored_shapes(folder: epath.Path, step: int, item: str) -> Any:
     if not (path / item).exists():
         held = sorted(own.name for own in path.iterdir() if own.is_dir() and own.name != "checksums")
         raise UserError(f"The checkpoint {path} has no {item}. It has: {', '.join(held)}.")
-    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-        return jax.tree.map(
-            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), handler.metadata(path / item).tree
-        )
+    try:
+        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+            arrays = handler.metadata(path / item).tree
+        return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)
+    except Exception as error:
+        raise _damaged(folder, step, _problem(path, error)) from error
+
+
+def _problem(path: epath.Path, error: Exception) -> str:
+    """What is wrong with the files. TensorStore's failures reach us as bare exceptions."""
+    cause = str(error.__cause__ or error)
+    _silence_abandoned_reads()
+    if any(map(_is_no_fault_of_the_files, (error, error.__cause__, error.__context__))):
+        raise TransportError(f"The checkpoint {path} could not be fetched ({cause[:200]}).") from error
+    return " ".join(cause[:200].split())
+
+
+def _damaged(folder: epath.Path, step: int, problem: str) -> DamagedCheckpoint:
+    earlier = [other for other in saved_steps(folder) if other < step]
+    advice = f" The one before it is {folder.parent}@{earlier[-1]}." if earlier else ""
+    return DamagedCheckpoint(f"The checkpoint {folder / str(step)} is damaged ({problem}).{advice}")
 
 
 def read_item(folder: epath.Path, step: int, item: str, target: Any) -> Any:
@@ -87,22 +104,15 @@ def read_item(folder: epath.Path, step: int, item: str, target: Any) -> Any:
         restored, expected = _restore(path, item, target)
     except (jax.errors.JaxRuntimeError, MemoryError):
         raise
-    except Exception as error:  # TensorStore's failures reach us as bare exceptions.
-        cause = str(error.__cause__ or error)
-        if any(map(_is_no_fault_of_the_files, (error, error.__cause__, error.__context__))):
-            _silence_abandoned_reads()
-            raise TransportError(f"The checkpoint {path} could not be fetched ({cause[:200]}).") from error
-        problem = " ".join(cause[:200].split())
-        _silence_abandoned_reads()
+    except Exception as error:
+        problem = _problem(path, error)
     if cluster.on_any_host(problem is not None) if is_shared else problem is not None:
         problem = problem or "another host cannot read its part"
     elif expected is not None:
         wrong = [name for name, value in checksums(restored).items() if expected.get(name) != value]
         problem = f"the checksum of {item}/{wrong[0]} is wrong" if wrong else None
     if problem is not None:
-        earlier = [other for other in saved_steps(folder) if other < step]
-        advice = f" The one before it is {folder.parent}@{earlier[-1]}." if earlier else ""
-        raise DamagedCheckpoint(f"The checkpoint {path} is damaged ({problem}).{advice}")
+        raise _damaged(folder, step, problem)
     return jax.tree.map(lambda array, like: array.astype(like.dtype), restored, target)
 
 

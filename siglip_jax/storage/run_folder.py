@@ -27,10 +27,11 @@ from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.errors import UserError
 from siglip_jax.storage import checkpoints
 from siglip_jax.storage.description import Description
+from siglip_jax.storage.run_weights import RunWeights
 from siglip_jax.storage.stored_model import StoredModel
 from siglip_jax.trees import Tree
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # What config.json holds besides the config.
 _HEADER = ("format_version", "data_fingerprint", "data_checksums", "legacy_data", "steps", "hooks")
 
@@ -39,6 +40,8 @@ class RunFolder:
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.absolute(path)
         self.checkpoints = self.path / "checkpoints"
+        # The weights that training leaves as they are, as a checkpoint of step 0.
+        self.frozen = self.path / "frozen"
         self.metrics = self.path / "metrics.jsonl"
         self.tokenizer = self.path / "tokenizer.json"
         self.helpers = self.path / "helpers"
@@ -86,6 +89,15 @@ class RunFolder:
         return checkpoints.saved_steps(self.checkpoints)
 
     @property
+    def has_frozen(self) -> bool:
+        return bool(checkpoints.saved_steps(self.frozen))
+
+    def clear_start(self) -> None:
+        """Removes what a run that never made a checkpoint has left."""
+        (self.path / "before.json").unlink(missing_ok=True)
+        self.frozen.rmtree(missing_ok=True)
+
+    @property
     def last_step(self) -> int | None:
         """Where the run is to end. Formats 1 and 2 do not say."""
         return (self._stored_config() or {}).get("steps")
@@ -119,6 +131,8 @@ class RunFolder:
         for name in ("config.json", "model.json", "tokenizer.json", "metrics.jsonl"):
             if (self.path / name).exists():
                 files.write_atomically(folder / name, (self.path / name).read_bytes())
+        if self.has_frozen:
+            fsspec.url_to_fs(str(self.frozen))[0].copy(str(self.frozen), str(folder / "frozen"), recursive=True)
         if (self.read("best.json") or {}).get("step") in later:
             _move(self.path / "best.json", folder / "best.json")
         for own in reversed(later):
@@ -220,13 +234,17 @@ class RunFolder:
     def read_tokenizer(self, description: Description) -> Any:
         return description.tokenizer(read_definition(self.tokenizer)) if description.reads_text else None
 
+    def weights(self, step: int) -> RunWeights:
+        return RunWeights(self.checkpoints, step, self.frozen if self.has_frozen else None)
+
     def find_step(self, name: str | None) -> int:
-        """The checkpoint that a number, "best" or "latest" names."""
+        """The checkpoint that a number, "best" or "latest" names. None is the latest, unless the run stopped early."""
         steps = self.steps
         if not steps:
             raise UserError(f"{self.path} has no checkpoint yet.")
-        if name == "best":
-            if not (best := self.read("best.json")):
+        best = self.read("best.json") if name in (None, "best") else None
+        if name == "best" or (best and best.get("stopped_at") == steps[-1]):
+            if not best:
                 raise UserError(f"{self.path} has not been evaluated, so it has no best checkpoint.")
             name = str(best["step"])
         if name in (None, "latest"):
@@ -268,7 +286,7 @@ class RunModel(StoredModel):
         self.run.pin(self.step, dependant)
 
     def read(self, target: Tree) -> Tree:
-        return checkpoints.read_item(self.run.checkpoints, self.step, "params", target)
+        return self.run.weights(self.step).read(target)
 
 
 def read_checkpoint(run: files.PathLike, item: str = "params") -> Tree:
@@ -276,6 +294,9 @@ def read_checkpoint(run: files.PathLike, item: str = "params") -> Tree:
     if not (found := find_run(run)):
         raise UserError(f"{run} is not a run's folder.")
     folder, step = found[0].checkpoints, found[0].find_step(found[1])
+    if item == "params":
+        weights = found[0].weights(step)
+        return jax.device_get(weights.read(sharding.on_one_local_device(weights.shapes)))
     target = sharding.on_one_local_device(checkpoints.stored_shapes(folder, step, item))
     return jax.device_get(checkpoints.read_item(folder, step, item, target))
 

@@ -22,13 +22,17 @@ FORMAT_VERSION = 1
 FILE = "siglip-jax.safetensors"
 
 
-def save(model: StoredModel, out: files.PathLike) -> epath.Path:
+def check_can_save(out: files.PathLike) -> None:
     """To a new or empty folder, or in place of a model that was saved there."""
     folder = files.absolute(out)
     if (folder / FILE).exists():
         _read_header(folder / FILE, TensorFile(folder / FILE))
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty, and holds no saved model. Save to a new folder.")
+
+
+def save(model: StoredModel, out: files.PathLike) -> epath.Path:
+    check_can_save(folder := files.absolute(out))
     arrays = trees.by_name(model.read_to_host(model.shapes))
     if cluster.is_leader():
         header = {

@@ -16,7 +16,7 @@ from siglip_jax.config.schema import CODE_FIELDS, TrainConfig
 from siglip_jax.data.records import Source
 
 # Each host may have its own value or path. What a path holds is compared instead.
-_PER_HOST = ("data.train", "data.eval", "eval.sets", "data.workers", "callbacks", "track", *CODE_FIELDS)
+_PER_HOST = ("data.train", "data.eval", "data.scores", "eval.sets", "data.workers", "callbacks", "track", *CODE_FIELDS)
 
 
 def check_config_and_code(config: TrainConfig) -> None:

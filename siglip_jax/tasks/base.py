@@ -13,7 +13,7 @@ from etils import epath
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from siglip_jax import sharding
+from siglip_jax import sharding, trees
 from siglip_jax.config.code import Code
 from siglip_jax.config.fields import Multipliers
 from siglip_jax.config.length import full_size
@@ -152,6 +152,21 @@ class Task:
 
     def freezing(self) -> Freezing:
         return configured_freezing(self.config.freeze, self.shapes())
+
+    def is_pretrained(self, part: str) -> bool:
+        """Whether a top-level part of the parameters starts from trained weights."""
+        return bool(self.config.init_from)
+
+    def adaptable(self) -> Sequence[str]:
+        """The kernels that can take LoRA's adapters. Only this package's dense layers apply them."""
+        if not isinstance(module := self.module(Compute()), Network):
+            raise UserError(
+                f"lora.rank needs this package's layers, and {type(self).__name__} has a module of its own."
+            )
+        kernels = (
+            name for name, axes in trees.by_name(module.logical_axes()).items() if axes and name.endswith("/kernel")
+        )
+        return [name for name in kernels if self.is_pretrained(name.partition("/")[0])]
 
     def rate_factors(self, trained: Tree) -> dict[str, Any]:
         """By name, further factors on the learning rate, each of a shape that broadcasts to its parameter's."""

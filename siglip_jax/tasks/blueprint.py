@@ -109,6 +109,10 @@ def describe(
                 f"freeze.towers locks the {name} tower, but its weights would be random. Name a model with "
                 "--config.init_from=MODEL, or train on embeddings from `siglip embed`."
             )
+    if config.lora.rank and start and config.init_towers == "both" and (new := architecture.towers.keys() - inherited):
+        raise UserError(
+            f"{start.reference} has no {min(new)} tower for LoRA to adapt. Set --config.init_towers={min(inherited)}."
+        )
     if image is None:
         return Description(family="dual_encoder", architecture=architecture, preprocessing=None)
     if start and "image" in inherited and start.description.preprocessing:

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import jax
@@ -13,7 +14,7 @@ from etils import epath
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from siglip_jax import sharding
+from siglip_jax import sharding, trees
 from siglip_jax.capacity.costs import Stack
 from siglip_jax.config.length import count_steps, stages_of
 from siglip_jax.data.examples import ExampleMaker
@@ -26,6 +27,7 @@ from siglip_jax.evaluation.suite import Scorer, Suite
 from siglip_jax.inference.dual_encoder import DualEncoderModel, check_embeddings_fit
 from siglip_jax.losses import infonce_loss, sigmoid_loss
 from siglip_jax.losses.sigmoid import sigmoid_loss_of_rows
+from siglip_jax.models import lora
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.dual_encoder import DualEncoder
 from siglip_jax.models.layers import fold_keys
@@ -34,7 +36,7 @@ from siglip_jax.storage.description import Description
 from siglip_jax.storage.models import open_model
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.storage.stored_model import StoredModel
-from siglip_jax.tasks import blueprint, distillation
+from siglip_jax.tasks import blueprint, distillation, frozen_features
 from siglip_jax.tasks.base import Origin, Task
 from siglip_jax.tasks.freezing import backward_depth, configured_freezing
 from siglip_jax.tasks.initial import initial_params
@@ -55,6 +57,8 @@ class Contrastive(Task):
     # The tower that reads each of the batch's two inputs.
     sides: ClassVar[dict[str, str]]
     reads_settings: tuple[str, ...] = ("stages", "drop_patches")
+    # By tower, the features of frozen layers that a batch brings with it.
+    _kept: Mapping[str, frozen_features.Kept] = MappingProxyType({})
 
     def setup(self, origin: Origin) -> None:
         config, towers = self.config, list(self.sides.values())
@@ -91,6 +95,9 @@ class Contrastive(Task):
     def freezing(self) -> Freezing:
         return configured_freezing(self.config.freeze, self.shapes(), also=["image"] * self._precomputed)
 
+    def is_pretrained(self, part: str) -> bool:
+        return super().is_pretrained(part) and part in self.sides.values() and self.config.init_towers in ("both", part)
+
     def _tower_of(self, name: str) -> str | None:
         side = name.removesuffix("_embeddings")
         return None if self._precomputed and side == "image" else self.sides[side]
@@ -101,6 +108,10 @@ class Contrastive(Task):
             inputs = self.preprocessing.normalise(inputs)
         keys = fold_keys(batch["key"], _DROPOUT + list(self.sides).index(side))
         kept = {"kept": batch[f"{side}_patches"]} if f"{side}_patches" in batch else {}
+        if (frozen := batch.get(f"{side}_frozen")) is not None:
+            if self._kept[tower].output == output:
+                return frozen
+            kept |= {"frozen": frozen} if self._kept[tower].output == "frozen" else {}
         bound = context.module.bind({"params": context.params})
         return bound.encode(tower, inputs, output, train=True, keys=keys, any_size=True, **kept)
 
@@ -160,15 +171,17 @@ class Contrastive(Task):
         architecture, sizes = self.description.architecture, self._sizes
         stacks = tuple(
             Stack.of(
-                sizes.towers[tower],
+                dataclasses.replace(sizes.towers[tower], depth=depth) if tower in self._kept else sizes.towers[tower],
                 architecture.embed_dim,
                 dropped=sizes.dropped_patches if tower == "image" else 0,
                 embedding=name,
-                trained_depth=backward_depth(trained.get(tower, {}), architecture.towers[tower].depth),
+                trained_depth=depth,
                 is_trained=tower in trained,
+                has_weight_gradients=not any(name.endswith(lora.UP) for name in trees.by_name(trained.get(tower, {}))),
             )
             for name in self.embeddings
             if (tower := self._tower_of(name))
+            for depth in [backward_depth(trained.get(tower, {}), architecture.towers[tower].depth)]
         )
         sweeps = 1 + (self.config.loss.name == "infonce")
         return {"stacks": stacks, "embed_dim": architecture.embed_dim, "loss_sweeps": sweeps}
@@ -176,7 +189,7 @@ class Contrastive(Task):
     def identity(self) -> tuple[Any, ...]:
         # The first scale and bias are in the weights, and not in the step.
         loss = dataclasses.replace(self.config.loss, initial_scale=1, initial_bias=None)
-        return type(self), self.description, loss, self._precomputed
+        return type(self), self.description, loss, self._precomputed, tuple(self._kept)
 
     @property
     def _sizes(self) -> Sizes:
@@ -214,6 +227,9 @@ class ImageText(Contrastive):
         super().setup(origin)
         dims = {"student_dim": self.description.architecture.embed_dim, "data_dim": origin.embedding_dim}
         self._teacher = distillation.Teacher(self.config, origin.resumed, **dims) if self.config.distill.is_on else None
+        if origin.data:
+            model = self.description.architecture, self.shapes(), self.freezing()
+            self._kept = frozen_features.worth_keeping(self.config, origin.data, *model)
 
     def terms(self) -> Sequence[Term]:
         return [*super().terms(), *(self._teacher.terms(self.embeddings, self._tiling) if self._teacher else ())]
@@ -233,7 +249,16 @@ class ImageText(Contrastive):
         return self._teacher.signature if self._teacher else {}
 
     def example(self) -> Batch:
-        return super().example() | (self._teacher.example() if self._teacher else {})
+        teachers = self._teacher.example() if self._teacher else {}
+        return super().example() | teachers | frozen_features.example_of(self._kept)
+
+    def examples(self, data: TrainingSet, context: Context, between_batches: Callable[[], None]) -> ExampleMaker:
+        maker = super().examples(data, context, between_batches)
+        for tower, kept in self._kept.items():
+            rows = self.model(context, between_batches).rows_per_device(tower)
+            table = frozen_features.computed(tower, kept, maker, context, rows, between_batches)
+            maker.frozen = {**maker.frozen, tower: (table, kept.shape)}
+        return maker
 
     def _with_teacher(self, maker: ExampleMaker) -> ExampleMaker:
         return dataclasses.replace(maker, teacher=self._teacher.inputs(maker.data)) if self._teacher else maker

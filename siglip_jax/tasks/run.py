@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ from siglip_jax.evaluation.suite import Scores, Suite, evaluation_sets
 from siglip_jax.inference.dual_encoder import DualEncoderModel
 from siglip_jax.storage import saved_model
 from siglip_jax.storage.run_folder import RunFolder
-from siglip_jax.tasks import agreement
+from siglip_jax.tasks import agreement, trade_off
 from siglip_jax.tasks.base import Task
 from siglip_jax.tasks.extension import leave_cooldown
 from siglip_jax.tasks.registry import hooks_of, make_task
@@ -57,6 +58,8 @@ class Outcome:
     before: Scores | None
     # The estimate for one device.
     memory_bytes: int
+    # For eval.merge_weights: the scores at each "weight".
+    merging: Sequence[Scores] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +84,9 @@ class Prepared:
     def outcome(self) -> Outcome:
         """A run that has left off before its end is scored on `sweep.validation` alone, and that is not logged."""
         loop, trainer = self.loop, self.loop.trainer
-        last = loop.rows[-1] if loop.rows else {}
-        if loop.step < trainer.steps:
+        step = loop.scoreboard.best_step() if loop.has_stopped_early else loop.step
+        last = next((row for row in reversed(loop.rows) if row["step"] <= step), {})
+        if not loop.has_ended:
             name = trainer.config.sweep.validation
             scores = Suite({name: self.suite.scorers[name]} if name else {})(_model(self.task, loop.snapshot()))
         else:
@@ -120,14 +124,17 @@ def run_to_end(config: TrainConfig, run: RunFolder, until: int | None = None) ->
         loop.until = until
         with _explaining_lack_of_memory(loop.trainer):
             loop.train()
-            outcome, has_ended = prepared.outcome(), loop.step == loop.trainer.steps
-            if has_ended:
+            outcome = prepared.outcome()
+            if loop.has_ended:
                 task.show_results(_model(task, loop.snapshot()), suite, run.path)
+            if loop.has_ended and config.eval.merge_weights:
+                first = functools.partial(task.initial_params, loop.trainer.mesh)
+                outcome = dataclasses.replace(outcome, merging=trade_off.trade_off(loop, suite, first, outcome.scores))
         stop.raise_if_asked()  # Even after the last step: a sweep must not go on to its next run.
-    if has_ended and cluster.is_leader():
+    if loop.has_ended and cluster.is_leader():
         from siglip_jax.training.figures import draw_curves  # Matplotlib is slow to import.
 
-        draw_curves(loop.rows, suite.metrics, run.path / "loss.png")
+        draw_curves(loop.rows, outcome.before, suite.metrics, run.path / "loss.png")
     return outcome
 
 
@@ -136,6 +143,7 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     data: dict[str, Any] = {
         role: absolute_data(where) for role in ("train", "eval") if (where := getattr(config.data, role))
     }
+    data |= {"scores": str(files.absolute(config.data.scores))} if config.data.scores else {}
     data |= {"train": None} if config.data.rows else {}
     sets = {name: absolute_data(where) for name, where in config.eval.sets.items() if where}
     stored = config.distill.embeddings
@@ -189,6 +197,7 @@ def prepare(
     if leads and checks:
         suite.check()
     trainer = Trainer(config, task, hooks_of(config, run if resumes else None), steps, hardware)
+    trade_off.check(config, suite)
     scoreboard = Scoreboard(config.eval, suite, run)
     if clash := {term.name for term in trainer.loss.terms} & set(suite.metrics):
         raise UserError(f"The name {min(clash)} is taken by a score. Give the term another.")
@@ -201,7 +210,7 @@ def prepare(
         leave_cooldown(run, steps)
         run.write_config(config, data, signature, steps)
         if not resumes:
-            (run.path / "before.json").unlink(missing_ok=True)  # Of a run that never made a step.
+            run.clear_start()
             task.write_model(run, data)
             for name, helper in trainer.hooks.helpers.items():
                 saved_model.save(helper, run.helpers / name)

@@ -46,10 +46,20 @@ class Loop:
     warm_up: Callable[[Context], None] = lambda context: None
     # The step at which to save and leave off, if that comes before the run's last.
     until: int | None = None
+    # By eval.patience. The state is then that of the best checkpoint.
+    has_stopped_early: bool = False
+    step: int = dataclasses.field(init=False)
+    state: TrainState = dataclasses.field(init=False)
+    fixed: Fixed = dataclasses.field(init=False)
+    _saved: int = dataclasses.field(init=False)
 
     @property
     def last_step(self) -> int:
         return min(self.until or self.trainer.steps, self.trainer.steps)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.has_stopped_early or self.step == self.trainer.steps
 
     @property
     def rows(self) -> list[Row]:
@@ -64,6 +74,10 @@ class Loop:
             with self.opened():
                 if self.step < self.last_step:
                     self._take_steps(compiling)
+        if self.has_stopped_early:
+            self._saved = self.scoreboard.best_step() or self._saved
+            del self.state, self.fixed
+            self._read_checkpoint()
 
     def _lowered(self) -> list[jax.stages.Lowered]:
         """With a rate and a step like those of `take_step`, which then finds the programs compiled."""
@@ -117,8 +131,12 @@ class Loop:
 
     def _read_checkpoint(self) -> None:
         trainer, read = self.trainer, functools.partial(checkpoints.read_item, self.run.checkpoints, self._saved)
-        params = read("params", sharding.abstract_state(trainer.shapes, trainer.mesh))
-        self.state, self.fixed = trainer.start(params, read)
+        if self.run.has_frozen:
+            frozen = checkpoints.read_item(self.run.frozen, 0, "params", trainer.fixed_shapes.frozen)
+            weights = read("params", trainer.state_shapes.trained)
+        else:
+            weights, frozen = trainer.split(read("params", sharding.abstract_state(trainer.shapes, trainer.mesh)))
+        self.state, self.fixed = trainer.resume(weights, frozen, read)
 
     def _catch_up_on_evaluation(self) -> None:
         rows = self._metrics.rows
@@ -130,10 +148,17 @@ class Loop:
         is_due = rows and rows[-1]["step"] == self._saved and self.scoreboard.is_due(self._saved, self.trainer.steps)
         if is_due and not self.scoreboard.has_scored(rows[-1]):
             self._score_last_row()
+        else:
+            self._stop_if_stalled()
 
     def _score_last_row(self) -> None:
         self._metrics.add_to_last(self._evaluate(self._saved))
         self._call_back()
+        self._stop_if_stalled()
+
+    def _stop_if_stalled(self) -> None:
+        if self._saved < self.trainer.steps and self.scoreboard.stops_at(self._saved, self.rows):
+            self.until, self.has_stopped_early = self._saved, True
 
     def _call_back(self) -> None:
         """With the last row, once it is complete."""
@@ -150,7 +175,13 @@ class Loop:
 
     def _save(self, step: int) -> None:
         self._metrics.sync()
-        self._writer.save(step, **self.trainer.checkpoint(self.state, self.fixed))
+        items, frozen = self.trainer.checkpoint(self.state), self.fixed.frozen
+        if frozen and not self._saved:
+            with contextlib.closing(checkpoints.CheckpointWriter(self.run.frozen, keep=1, needed=set)) as writer:
+                writer.save(0, params=frozen)
+        elif frozen and not self.run.has_frozen:  # A run that began in format 3 keeps its checkpoints whole.
+            items["params"] = self.trainer.join(items["params"], frozen)
+        self._writer.save(step, **items)
         self._saved, self._saved_at, self._is_save_due = step, time.monotonic(), False
 
     def _batches(self, maker: ExampleMaker) -> contextlib.AbstractContextManager[Iterator[Rows]]:
@@ -246,6 +277,8 @@ class Loop:
                     show(number, f"loss {results['loss']:.4f}  {self._note}")
                 if self.needs_state(step):
                     self.end_step(step)
+                if self.has_stopped_early:
+                    break
 
     def _dispatch(self, step: int, feeds: list[Iterator[Rows]]) -> tuple[Any, float, float]:
         """The step's results, when its examples were asked for, and when they came."""

@@ -20,6 +20,8 @@ from siglip_jax.training.loss import Loss, count_rows
 
 # The rows with which the compiler is asked.
 MEASURED_ROWS = 32
+# A CPU is at full speed with this much, and the machine's memory is wanted for other things.
+_ACTIVATION_BYTES_ON_A_CPU = 3 * 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,9 @@ def compute_on(config: TrainConfig, mesh: Mesh, remat: Remat = "none") -> Comput
     residual: str = config.compute.residual_dtype
     if residual == "auto":
         residual = compute.dtype if sharding.platform_of(mesh) == "gpu" else "float32"
-    return dataclasses.replace(compute, residual_dtype=residual, remat=remat, unroll=remat == "none")
+    return dataclasses.replace(
+        compute, residual_dtype=residual, remat=remat, unroll=remat == "none", adapters=bool(config.lora.rank)
+    )
 
 
 def choose_execution(config: TrainConfig, workload: Workload, hardware: Hardware) -> Execution:
@@ -54,10 +58,13 @@ def choose_execution(config: TrainConfig, workload: Workload, hardware: Hardware
         fused_attention=compute.fused_attention or assumed,
         tile_size=config.loss.tile_size or default_tile_size(sharding.platform_of(mesh)),
     )
-    execution = choose_layout(config, workload, execution, device_memory=hardware.device_memory, slices=hardware.slices)
+    limits: Any = {"device_memory": hardware.device_memory}
+    if sharding.platform_of(mesh) == "cpu" and not config.microbatch_size:
+        limits["activation_bytes"] = _ACTIVATION_BYTES_ON_A_CPU
+    execution = choose_layout(config, workload, execution, **limits, slices=hardware.slices)
     # Keeping all activations unrolls the layers, which may take a TPU's compiler long.
     if config.compute.remat == "auto" and sharding.platform_of(mesh) != "tpu":
-        return without_remat(config, workload, execution, hardware.device_memory) or execution
+        return without_remat(config, workload, execution, **limits) or execution
     return execution
 
 

@@ -19,6 +19,7 @@ from siglip_jax.config.schema import TrainConfig
 from siglip_jax.errors import UserError
 from siglip_jax.models.compute import Compute, Remat
 from siglip_jax.training import averaging
+from siglip_jax.training.adapters import first_adapters, with_adapters
 from siglip_jax.training.compiler import compiler_options
 from siglip_jax.training.gradient import Gradient
 from siglip_jax.training.hooks import Batch, Context, Helper, Hooks
@@ -75,6 +76,8 @@ class Trainer:
         self.config, self.objective, self.hooks, self.steps = config, objective, hooks, steps
         self.loss = Loss(objective, (*objective.terms(), *hooks.terms))
         self.shapes, self.freezing = objective.shapes(), objective.freezing()
+        if config.lora.rank:
+            self.shapes, self.freezing = with_adapters(config.lora, objective.adaptable(), self.shapes, self.freezing)
         self.states = (*objective.states(), *hooks.states)
         if decay := config.optimizer.ema_decay:
             self.states += (averaging.weight_average(decay, self.freezing),)
@@ -225,37 +228,56 @@ class Trainer:
             *(jax.ShapeDtypeStruct((), dtype, sharding=everywhere) for dtype in (jnp.float32, jnp.int32)),
         )
 
-    def start(self, params: Tree, read: Callable[[str, Any], Any] | None = None) -> tuple[TrainState, Fixed]:
-        """It takes over the buffers of `params`. `read(item, shapes)` gives the other items of their checkpoint."""
-        split, shapes, placed = self.freezing.split, self.state_shapes, self._state_shardings
-        if self.freezing.layers:
-            split = jax.jit(
-                split, out_shardings=(placed.trained, sharding.state_shardings(self.fixed_shapes.frozen, self.mesh))
-            )
-        trained, frozen = split(params)
-        if read:
-            optimizer = trees.restructure(
-                read("optimizer", flat) if (flat := trees.flat(shapes.optimizer)) else {}, shapes.optimizer
-            )
-            _, like = averaging.as_stored(shapes.trained, shapes.extra)
-            stored = read("state", serialization.to_state_dict(like)) if like else {}
-            trained, extra = averaging.as_trained(trained, serialization.from_state_dict(like, stored))
-        else:
-            optimizer, extra = jax.jit(self._initial_state, out_shardings=placed[1:])(trained, frozen)
-        helpers = {name: helper.read(self.fixed_shapes.helpers[name]) for name, helper in self.hooks.helpers.items()}
-        return TrainState(trained, optimizer, extra), Fixed(frozen, helpers)
+    def split(self, params: Tree) -> tuple[Tree, Tree]:
+        """(Trained, frozen), each in its place. Adapters that `params` lack are new."""
+        if self.config.lora.rank:
+            target = sharding.abstract_state(self.shapes, self.mesh)
+            params = trees.merge(first_adapters(self.config.lora, self.config.seed, target), params)
+        return self._for_stacks(self.freezing.split, params)
 
-    def checkpoint(self, state: TrainState, fixed: Fixed) -> dict[str, Any]:
-        """The items to store."""
+    def join(self, trained: Tree, frozen: Tree) -> Tree:
+        return self._for_stacks(self.freezing.join, trained, frozen)
+
+    def _for_stacks(self, function: Callable[..., Any], *given: Tree) -> Any:
+        """Compiles `function` for the stacks that are frozen in part. Other arrays pass through without a copy."""
+        cut = trees.by_name(self.state_shapes.trained).keys() & trees.by_name(self.fixed_shapes.frozen).keys()
+        rest = function(*(trees.select(tree, lambda name: name not in cut) for tree in given))
+        if not cut:
+            return rest
+        stacks = [trees.select(tree, cut.__contains__) for tree in given]
+        made = jax.jit(function, out_shardings=sharding.state_shardings(jax.eval_shape(function, *stacks), self.mesh))(
+            *stacks
+        )
+        return trees.merge(rest, made) if isinstance(rest, dict) else tuple(map(trees.merge, rest, made))
+
+    def start(self, params: Tree) -> tuple[TrainState, Fixed]:
+        """It takes over the buffers of `params`."""
+        trained, frozen = self.split(params)
+        optimizer, extra = jax.jit(self._initial_state, out_shardings=self._state_shardings[1:])(trained, frozen)
+        return TrainState(trained, optimizer, extra), self._fixed(frozen)
+
+    def resume(self, weights: Tree, frozen: Tree, read: Callable[[str, Any], Any]) -> tuple[TrainState, Fixed]:
+        """`read(item, shapes)` gives the other items of the checkpoint that the `weights` are from."""
+        shapes = self.state_shapes
+        optimizer = read("optimizer", flat) if (flat := trees.flat(shapes.optimizer)) else {}
+        _, like = averaging.as_stored(shapes.trained, shapes.extra)
+        stored = read("state", serialization.to_state_dict(like)) if like else {}
+        trained, extra = averaging.as_trained(weights, serialization.from_state_dict(like, stored))
+        return TrainState(trained, trees.restructure(optimizer, shapes.optimizer), extra), self._fixed(frozen)
+
+    def _fixed(self, frozen: Tree) -> Fixed:
+        helpers = self.hooks.helpers.items()
+        return Fixed(frozen, {name: helper.read(self.fixed_shapes.helpers[name]) for name, helper in helpers})
+
+    def checkpoint(self, state: TrainState) -> dict[str, Any]:
+        """The items to store. The frozen weights are not among them."""
         weights, extra = averaging.as_stored(state.trained, state.extra)
-        items = {"optimizer": trees.flat(state.optimizer), "state": serialization.to_state_dict(extra)}
-        return {"params": self.join(weights, fixed.frozen)} | {name: own for name, own in items.items() if own}
-
-    @functools.cached_property
-    def join(self) -> Callable[[Tree, Tree], Tree]:
-        if not self.freezing.layers:
-            return self.freezing.join
-        return jax.jit(self.freezing.join, out_shardings=sharding.state_shardings(self.shapes, self.mesh))
+        items = {
+            "params": weights,
+            "optimizer": trees.flat(state.optimizer),
+            "state": serialization.to_state_dict(extra),
+        }
+        return {name: own for name, own in items.items() if own}
 
     def context(self, trained: Tree, extra: Any, fixed: Fixed, step: Any, batch: Batch, compute: Compute) -> Context:
         helpers = {

@@ -142,4 +142,7 @@ def _outcome(outcome: Any) -> Output:
     if outcome.before:
         rows = [("", "before", "after"), *((key, outcome.before.get(key), value) for key, value in rows)]
         fields["before"] = outcome.before
-    return Output(fields, table(rows))
+    if not (line := outcome.merging):
+        return Output(fields, table(rows))
+    merging = table((key, *(row[key] for row in line)) for key in line[0])
+    return Output(fields | {"merging": line}, f"{table(rows)}\n\n{merging}")
