@@ -18,6 +18,7 @@ _HOMES = {
     "build": "tasks.registry",
     "Task": "tasks.base",
     **dict.fromkeys(("ImageText", "SimClr"), "tasks.contrastive"),
+    "Siglip2": "tasks.siglip2.task",
     "Caption": "tasks.caption.task",
     **dict.fromkeys(("BatchTerm", "ExampleTerm", "State", "Ema", "Context"), "training.hooks"),
     "Description": "storage.description",

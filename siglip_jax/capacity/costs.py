@@ -4,13 +4,19 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from siglip_jax.models.architecture import ImageTower, TextTower
+from siglip_jax.losses.cross_entropy import count_chunks
+from siglip_jax.models.architecture import CaptionerTower, ImageTower, TextTower
 from siglip_jax.models.compute import Remat
 
 # What an H100 computes while its network card sends a byte. A TPU's links, and a device's own memory, cost less.
 FLOPS_PER_BYTE_SENT = 8000
 # Batches on a device: the running step's, the next step's, and two that the loader holds ready.
 RESIDENT_BATCHES = 4
+
+
+def chunk_bytes(outputs: int) -> int:
+    """For one token of a chunked cross-entropy: a chunk's logits, their softmax and their gradient."""
+    return 3 * 4 * -(-outputs // count_chunks(outputs))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +46,7 @@ class Stack:
         width, tokens, input_flops = tower.width, tower.tokens - dropped, 0
         output_flops = 2 * width * {"none": 0, "linear": embed_dim, "mlp": width + embed_dim}[tower.projector]
         if isinstance(tower, ImageTower):
-            input_flops = 2 * tower.grid**2 * 3 * tower.patch_size**2 * width
+            input_flops = 2 * tower.patches * 3 * tower.patch_size**2 * width
             if tower.pooling == "attention":
                 output_flops += 4 * width * ((tokens + 1) * width + tokens + tower.mlp_width)
         shape = {name: getattr(tower, name) for name in ("width", "mlp_width", "heads", "depth")}
@@ -50,6 +56,21 @@ class Stack:
             tokens=tokens,
             input_flops=input_flops,
             output_flops=output_flops,
+        )
+
+    @classmethod
+    def of_captioner(cls, tower: CaptionerTower, tokens: int, image: "Stack") -> "Stack":
+        """One pass of a decoder over that many tokens, with its cross-attention to the `image` tower's."""
+        width, depth = tower.width, tower.depth
+        crossing = 4 * width * (tokens * width + image.tokens * image.width + tokens * image.tokens)
+        kept = 4 * (2 * image.tokens * width + tokens * (3 * width + tower.heads * image.tokens))
+        return cls(
+            **{name: getattr(tower, name) for name in ("width", "mlp_width", "heads", "depth")},
+            tokens=tokens,
+            trained_depth=depth,
+            is_trained=True,
+            output_flops=depth * crossing + 2 * tokens * width * tower.outputs,
+            output_bytes=depth * kept + tokens * chunk_bytes(tower.outputs),
         )
 
     @property

@@ -7,7 +7,8 @@ from pydantic import Field, InstanceOf, with_config
 
 from siglip_jax.config.caption import CaptionConfig
 from siglip_jax.config.code import Code
-from siglip_jax.config.fields import Amount, Count, Decay, Multipliers, Natural, Positive, Share
+from siglip_jax.config.fields import Amount, Count, Decay, Multipliers, Natural, Patches, Positive, Share
+from siglip_jax.config.siglip2 import Siglip2Config
 from siglip_jax.config.sweep import SweepConfig
 from siglip_jax.models.architecture import Activation, ImagePooling, Projector, Size, Style, TextPooling
 
@@ -34,6 +35,8 @@ class ImageConfig(TowerConfig):
     resolution: Count | None = None
     patch_size: Count | None = None
     pooling: ImagePooling | None = None
+    # With it, the tower is NaFlex.
+    max_patches: Patches | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,6 +107,7 @@ class Stage:
     resolution: Count | None = None
     text_length: Annotated[int, Field(ge=3)] | None = None
     drop_patches: Decay | None = None
+    max_patches: Patches | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -224,7 +228,7 @@ class TrackConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    task: Literal["image_text", "simclr", "caption"] | Code = "image_text"
+    task: Literal["image_text", "simclr", "caption", "siglip2"] | Code = "image_text"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 1024
     microbatch_size: Count | None = None
@@ -234,6 +238,8 @@ class TrainConfig:
     planned_steps: Count | None = None
     stages: tuple[Stage, ...] = ()
     drop_patches: Decay = 0.0
+    # For NaFlex: each batch draws one of these.
+    patch_budgets: tuple[Patches, ...] = ()
     init_from: str | None = None
     init_towers: Literal["both", "image", "text"] = "both"
     tokenizer: str | None = None
@@ -252,6 +258,7 @@ class TrainConfig:
     loss: LossConfig = LossConfig()
     distill: DistillConfig = DistillConfig()
     caption: CaptionConfig = dataclasses.field(default_factory=CaptionConfig)
+    siglip2: Siglip2Config = dataclasses.field(default_factory=Siglip2Config)
     optimizer: OptimizerConfig = OptimizerConfig()
     freeze: FreezeConfig = FreezeConfig()
     lora: LoraConfig = LoraConfig()

@@ -17,6 +17,7 @@ _MAX_CROP_ASPECT = 4 / 3
 class Augmenter:
     settings: AugmentConfig
     preprocessing: Preprocessing
+    max_crop_area: float = 1.0
 
     @property
     def is_random(self) -> bool:
@@ -25,11 +26,10 @@ class Augmenter:
     @property
     def needed_side(self) -> int:
         """How large a picture must be decoded, so that its smallest crop is not enlarged."""
-        area = self.settings.min_crop_area
-        side = self.preprocessing.shorter_side or self.preprocessing.resolution
+        area, side = self.settings.min_crop_area, self.preprocessing.needed_side
         return side if area == 1 else math.ceil(side * math.sqrt(_MAX_CROP_ASPECT / area))
 
-    def __call__(self, image: Image.Image, rng: np.random.Generator) -> UInt8[np.ndarray, "side side 3"]:
+    def __call__(self, image: Image.Image, rng: np.random.Generator) -> UInt8[np.ndarray, "*shape"]:
         settings = self.settings
         image = self._crop(image, rng) if settings.min_crop_area < 1 else self.preprocessing.fit(image)
         if settings.flip and rng.random() < 0.5:
@@ -49,17 +49,17 @@ class Augmenter:
         if settings.noise:
             noise = rng.standard_normal(pixels.shape, np.float32) * (255 * settings.noise)
             pixels = np.clip(np.rint(pixels + noise), 0, 255).astype(np.uint8)
-        return pixels
+        return self.preprocessing.as_array(pixels)
 
     def _crop(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         """The aspect is relative to the picture's own, and is kept to what fits, so no draw is rejected."""
-        area = rng.uniform(self.settings.min_crop_area, 1)
+        area = rng.uniform(self.settings.min_crop_area, self.max_crop_area)
         aspect = math.exp(rng.uniform(-1, 1) * math.log(min(_MAX_CROP_ASPECT, 1 / area)))
         width, height = min(math.sqrt(area * aspect), 1), min(math.sqrt(area / aspect), 1)
         left, top = rng.uniform(0, 1 - width), rng.uniform(0, 1 - height)
         box = left * image.width, top * image.height, (left + width) * image.width, (top + height) * image.height
-        side = self.preprocessing.resolution
-        return image.resize((side, side), self.preprocessing.resampling, box)
+        size = self.preprocessing.size_for(width * image.width, height * image.height)
+        return image.resize(size, self.preprocessing.resampling, box)
 
     def _warp(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         angle, shear = np.radians(rng.uniform(-1, 1, 2) * (self.settings.rotation, self.settings.shear))

@@ -146,5 +146,10 @@ def draw_examples(
     notes = (
         [tokenizer.decode(ids.tolist()).strip() for ids in arrays["text"]] if has_text else [""] * len(arrays["image"])
     )
-    title = f"As the model sees them: {preprocessing.resolution} px, at most {tokenizer.length} tokens"
-    plotting.draw_sheet(path, title, list(arrays["image"]), notes)
+    size = (
+        f"at most {preprocessing.max_patches} patches"
+        if preprocessing.max_patches
+        else f"{preprocessing.resolution} px"
+    )
+    title = f"As the model sees them: {size}, at most {tokenizer.length} tokens"
+    plotting.draw_sheet(path, title, list(map(preprocessing.as_picture, arrays["image"])), notes)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from siglip_jax import patches
+from siglip_jax.config.stages import Form, Stages
 from siglip_jax.data.images import BrokenExample, Preprocessing
 from siglip_jax.data.order import Chance, Draw, generator
 from siglip_jax.data.pictures import Pictures
@@ -94,8 +96,11 @@ class ExampleMaker:
     patches: tuple[int, int] | None = None
     # For "image" or "text": what the frozen layers make of each such input, which a row has as "NAME_frozen".
     frozen: Mapping[str, tuple[VectorTable, tuple[int, ...]]] = dataclasses.field(default_factory=dict)
-    # Makers of the positions below each bound, in order. This one makes the rest.
-    earlier: Sequence[tuple[int, "ExampleMaker"]] = ()
+    # Each makes further arrays of an example, from its position, draw and record.
+    extras: Sequence[Callable[[int, Draw, Record], Mapping[str, np.ndarray]]] = ()
+    # With these, a batch is made by the maker of its form.
+    stages: Stages | None = None
+    forms: Mapping[Form, "ExampleMaker"] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._order = self.data.order(self.seed)
@@ -114,7 +119,7 @@ class ExampleMaker:
 
     def __call__(self, positions: Sequence[int]) -> Rows:
         """The positions lie in one batch, and so in one stage."""
-        maker = next((maker for bound, maker in self.earlier if positions[0] < bound), self)
+        maker = self.forms[self.stages.at(positions[0])] if self.stages else self
         return maker._rows(positions, self._order.locate(positions))
 
     def _rows(self, positions: Sequence[int], draws: list[Draw]) -> Rows:
@@ -182,6 +187,8 @@ class ExampleMaker:
         caption = self._caption(position, draw, record, part) if self.tokenize else ""
         fields = self.fields(record) if self.fields else {}
         fields |= self.teacher(position, draw, record, caption) if self.teacher else {}
+        for extra in self.extras:
+            fields |= extra(position, draw, record)
         return _Example(views, image_key, caption, fields)
 
     def _caption(self, position: int, draw: Draw, record: Record, part: Part) -> str:
@@ -205,6 +212,9 @@ class ExampleMaker:
             image_draw, text_draw = rng.random(2)
             if image_draw < chances.image and "image" in arrays:
                 image = arrays["image"][row]
+                image = (
+                    image[:, : -patches.GRID_BYTES] if self.preprocessing and self.preprocessing.max_patches else image
+                )
                 image[...] = (
                     rng.integers(256, size=image.shape) if image.dtype == np.uint8 else rng.normal(size=image.shape)
                 )

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import io
+import math
 import os
 import threading
 import warnings
@@ -15,7 +16,7 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import Image, ImageOps
 
-from siglip_jax import files
+from siglip_jax import files, patches
 from siglip_jax.data import image_metadata
 from siglip_jax.errors import UserError
 
@@ -52,6 +53,9 @@ class Preprocessing:
     filter: Filter = "bilinear"
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    # For NaFlex: the picture keeps its aspect ratio, and becomes at most this many patches of this side.
+    max_patches: int | None = None
+    patch_size: int | None = None
 
     @classmethod
     def clip(cls, resolution: int) -> "Preprocessing":
@@ -66,10 +70,37 @@ class Preprocessing:
         shorter_side = self.shorter_side and round(self.shorter_side * resolution / self.resolution)
         return dataclasses.replace(self, resolution=resolution, shorter_side=shorter_side)
 
+    def with_budget(self, max_patches: int | None, patch_size: int) -> "Preprocessing":
+        """With None, it gives squares."""
+        if not max_patches:
+            return dataclasses.replace(self, max_patches=None, patch_size=None)
+        return dataclasses.replace(self, max_patches=max_patches, patch_size=patch_size, shorter_side=None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one picture's `pixels`."""
+        if self.max_patches and self.patch_size:
+            return self.max_patches, 3 * self.patch_size**2 + patches.GRID_BYTES
+        return self.resolution, self.resolution, 3
+
+    @property
+    def needed_side(self) -> int:
+        """A picture with no shorter side than this is not enlarged."""
+        if self.max_patches and self.patch_size:
+            return math.ceil(math.sqrt(self.max_patches)) * self.patch_size
+        return self.shorter_side or self.resolution
+
+    def size_for(self, width: float, height: float) -> tuple[int, int]:
+        """The width and height at which the model sees a picture."""
+        if not (self.max_patches and self.patch_size):
+            return self.resolution, self.resolution
+        rows, columns = patches.fitted_grid(height, width, self.patch_size, self.max_patches)
+        return columns * self.patch_size, rows * self.patch_size
+
     def fit(self, image: Image.Image) -> Image.Image:
         side = self.resolution
         if self.shorter_side is None:
-            return image.resize((side, side), self.resampling)
+            return image.resize(self.size_for(*image.size), self.resampling)
         short, long = sorted(image.size)
         if long > 100 * short:  # Enlarging all of a thin strip would take gigabytes.
             return ImageOps.fit(image, (side, side), self.resampling)
@@ -77,12 +108,26 @@ class Preprocessing:
         left, top = (width - side) // 2, (height - side) // 2
         return image.resize((width, height), self.resampling).crop((left, top, left + side, top + side))
 
-    def pixels(self, image: ImageLike, name: str | None = None) -> UInt8[np.ndarray, "side side 3"]:
-        return np.asarray(decode(image, name, then=self.fit))
+    def as_array(self, fitted: Image.Image | np.ndarray) -> UInt8[np.ndarray, "*shape"]:
+        pixels = np.asarray(fitted)
+        return (
+            patches.pack(pixels, self.patch_size, self.max_patches) if self.max_patches and self.patch_size else pixels
+        )
+
+    def as_picture(self, array: UInt8[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "height width 3"]:
+        return patches.unpack(array, self.patch_size) if self.patch_size else array
+
+    def pixels(self, image: ImageLike, name: str | None = None) -> UInt8[np.ndarray, "*shape"]:
+        return self.as_array(decode(image, name, then=self.fit))
 
     def normalise(self, pixels: Any) -> Any:
         """Takes NumPy or JAX arrays."""
-        return (pixels / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
+        if pixels.shape[-1] == 3 or not self.patch_size:
+            return (pixels / np.float32(255) - mean) / std
+        mean, std, grid = np.tile(mean, self.patch_size**2), np.tile(std, self.patch_size**2), patches.grid_of(pixels)
+        values = (pixels[..., : -patches.GRID_BYTES] / np.float32(255) - mean) / std * (grid[..., :1] > 0)
+        return pixels.__array_namespace__().concat([values, grid], axis=-1)
 
 
 def as_image_list(images: Any) -> Iterable[ImageLike]:

@@ -23,7 +23,7 @@ _MIXTURE_PERIOD = 4096
 class Chance(enum.IntEnum):
     """Each use of chance has its own stream, so that switching one on leaves the others as they were."""
 
-    CAPTION, STAND_IN, AUGMENT, CORRUPT, KEY, PATCHES = range(1000, 1006)
+    CAPTION, STAND_IN, AUGMENT, CORRUPT, KEY, PATCHES, REGION, VIEWS = range(1000, 1008)
 
 
 class Draw(NamedTuple):

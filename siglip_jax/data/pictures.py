@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Pictures:
         self.are_cached = bool(
             self._augmenter
             and not self._augmenter.is_random
-            and self.data.size * 3 * self._augmenter.preprocessing.resolution**2 <= _MAX_CACHED_BYTES
+            and self.data.size * math.prod(self._augmenter.preprocessing.shape) <= _MAX_CACHED_BYTES
         )
 
     def __call__(self, position: int, draw: Draw, record: Record) -> tuple[list[np.ndarray], bytes]:
@@ -49,7 +50,7 @@ class Pictures:
         if augmenter.is_random:
             rng = generator(self.seed, Chance.AUGMENT, position)
             return decode(then=lambda picture: [augmenter(picture, rng) for _ in range(count)]), key
-        pixels = np.asarray(decode(then=augmenter.preprocessing.fit))
+        pixels = augmenter.preprocessing.as_array(decode(then=augmenter.preprocessing.fit))
         if cacheable:
             self._cache[draw.part, draw.place] = pixels, key
         return [pixels] * count, key

@@ -48,7 +48,7 @@ def shared_out(model: DualEncoderModel, source: Source, *, pooled: bool = False)
                 ]
             )
         if not record or record.problem:
-            return np.zeros((preprocessing.resolution,) * 2 + (3,), np.uint8)
+            return np.zeros(preprocessing.shape, np.uint8)
         return preprocessing.pixels(record.content(), record.name)
 
     size = model.rows_in_a_pass("image")

@@ -136,7 +136,7 @@ def _speed(trainer: Trainer, topology: Topology, utilisation: float) -> dict[str
     workload, config = trainer.workload, trainer.config
     if not workload.flops_per_example:  # A task without a cost model.
         return {"flops_per_pair": None, "hours": None}
-    steps = np.diff([0, *(phase.last for phase in trainer.phases)])
+    steps = [phase.steps for phase in trainer.phases]
     flops = np.array([phase.workload.flops_per_example for phase in trainer.phases], float)
     mean = np.average(flops, weights=steps)
     # Every replica runs the optimiser.

@@ -14,8 +14,10 @@ from siglip_jax.data.images import ImageLike, as_image_list
 from siglip_jax.data.records import Record, Source
 from siglip_jax.data.sources.parquet import is_same_tower
 from siglip_jax.errors import UserError, suggest
+from siglip_jax.inference import captioner
 from siglip_jax.inference.model import Model, decoding_threads, unit_vectors
 from siglip_jax.inference.passes import in_passes
+from siglip_jax.inference.vlm import Answer, Images, Sampling
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.dual_encoder import DualEncoder
 from siglip_jax.storage import fingerprints
@@ -52,7 +54,10 @@ class DualEncoderModel(Model):
         towers = [towers] if isinstance(towers, str) else towers
         if unknown := [name for name in towers if name not in _TOWERS]:
             raise UserError(f"There is no tower called {unknown[0]!r}. {suggest(unknown[0], _TOWERS)}")
-        return {part: own for part, own in shapes.items() if part in towers or part not in _TOWERS}
+        unwanted = set(_TOWERS) - set(towers)
+        return {
+            part: own for part, own in shapes.items() if part not in unwanted and not (unwanted and part == "captioner")
+        }
 
     @property
     def scale(self) -> float:
@@ -105,6 +110,17 @@ class DualEncoderModel(Model):
     ) -> Float[np.ndarray, "images texts"]:
         """`scale * cosine + bias` for every image with every text."""
         return self.scale * (self.encode_images(images) @ self.encode_texts(texts).T) + self.bias
+
+    def generate(self, images: Images, prompt: str | None = None, **options: Any) -> list[Answer]:
+        """For a model with a decoder: a caption of one picture, or with a `prompt` the box of that phrase."""
+        return self.generate_batch([images], prompt, **options)[0]
+
+    def generate_batch(
+        self, images: Sequence[Images], prompts: Any = None, *, crops: bool | None = None, **sampling: Any
+    ) -> list[list[Answer]]:
+        if crops:
+            raise UserError("This model reads a picture whole, and takes no crops.")
+        return captioner.generate_batch(self, images, prompts, Sampling(**sampling))
 
     def encode_pixels(
         self, items: Iterable[Any], to_pixels: Callable[[Any], np.ndarray], *, pooled: bool = False

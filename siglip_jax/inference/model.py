@@ -78,12 +78,12 @@ class Model:
             )
         return self.description.preprocessing
 
-    def preprocess(self, images: Iterable[ImageLike] | ImageLike) -> Float[np.ndarray, "images side side 3"]:
-        """What `module` takes of paths, PIL images, encoded bytes or `uint8` arrays."""
-        preprocessing, side = self.preprocessing, self.preprocessing.resolution
+    def preprocess(self, images: Iterable[ImageLike] | ImageLike) -> Float[np.ndarray, "images *shape"]:
+        """What `module` takes of paths, PIL images, encoded bytes or `uint8` arrays: squares, or NaFlex's patches."""
+        preprocessing = self.preprocessing
         with decoding_threads() as in_threads:
             pixels = np.array(list(in_threads(preprocessing.pixels, as_image_list(images))), np.uint8)
-        return preprocessing.normalise(pixels.reshape(-1, side, side, 3))
+        return preprocessing.normalise(pixels.reshape(-1, *preprocessing.shape))
 
     def replace(self, *, params: Mapping[str, Any]) -> Self:
         """The same model with other weights: a tree like `self.params`, or like the one that `module.init` makes."""

@@ -60,6 +60,8 @@ class ImageTower(Tower):
     pooling: ImagePooling = "attention"
     patch_bias: bool = True
     input_norm: bool = False
+    # For NaFlex: the budget of patches. `resolution` then gives only the grid of learned positions.
+    max_patches: int | None = None
 
     @property
     def grid(self) -> int:
@@ -67,8 +69,12 @@ class ImageTower(Tower):
         return self.resolution // self.patch_size
 
     @property
+    def patches(self) -> int:
+        return self.max_patches or self.grid**2
+
+    @property
     def tokens(self) -> int:
-        return self.grid**2 + (self.pooling == "class_token")
+        return self.patches + (self.pooling == "class_token")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +92,34 @@ class TextTower(Tower):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class CaptionerTower(Tower):
+    """Its ids are the tokenizer's, then those of coordinates, and then those that are only read."""
+
+    cross_attention: bool = True
+    vocab_size: int
+    eos_id: int
+    # The longest sequence that it writes.
+    length: int
+    # The values that a box's coordinate can take, if it writes boxes.
+    bins: int = 0
+
+    @classmethod
+    def beside(cls, text: TextTower, *, depth: int | None = None, bins: int = 0) -> "CaptionerTower":
+        """With the text tower's shapes, and by default half its depth."""
+        shared = ("width", "mlp_width", "heads", "activation", "norm_epsilon", "vocab_size", "eos_id")
+        fields = {name: getattr(text, name) for name in shared}
+        return cls(**fields, depth=depth or max(text.depth // 2, 1), length=text.length + 4 * bool(bins), bins=bins)
+
+    @property
+    def tokens(self) -> int:
+        return self.length
+
+    @property
+    def outputs(self) -> int:
+        return self.vocab_size + self.bins
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
     """A model trained on precomputed embeddings may have no image tower; one trained on images alone has no text."""
 
@@ -93,6 +127,8 @@ class Architecture:
     text: TextTower | None
     embed_dim: int
     has_bias: bool = True
+    # A decoder that writes captions from the image tower's tokens.
+    captioner: CaptionerTower | None = None
 
     @property
     def towers(self) -> dict[str, "ImageTower | TextTower"]:

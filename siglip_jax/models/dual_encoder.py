@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Integer
 from siglip_jax.errors import UserError
 from siglip_jax.models.architecture import Architecture
 from siglip_jax.models.base import Network
+from siglip_jax.models.captioner import Captioner
 from siglip_jax.models.initializers import constant, with_axes
 from siglip_jax.models.layers import RowKeys, fold_keys
 from siglip_jax.models.towers import ImageEncoder, Output, TextEncoder
@@ -18,7 +19,7 @@ from siglip_jax.models.transformer import Mask
 
 
 class DualEncoder(Network):
-    """Its parameters are {"image", "text", "log_scale", "bias"}. A model trained with InfoNCE has no bias."""
+    """Its parameters are "image", "text", "log_scale", "bias" (not with InfoNCE), and perhaps "captioner"."""
 
     family: ClassVar[str] = "dual_encoder"
     architecture: Architecture
@@ -33,6 +34,8 @@ class DualEncoder(Network):
             self.image = ImageEncoder(shape.image, shape.embed_dim, self.compute, self.frozen_layers[0])
         if shape.text:
             self.text = TextEncoder(shape.text, shape.embed_dim, self.compute, self.frozen_layers[1])
+        if shape.captioner:
+            self.captioner = Captioner(shape.captioner, self.compute)
         self.log_scale = self.param(
             "log_scale", with_axes(constant(math.log(self.initial_scale)), (), self.compute), ()
         )
@@ -58,6 +61,8 @@ class DualEncoder(Network):
             encoded = None if inputs is None else self.encode(name, inputs, "all", mask=mask, train=train, keys=keys)
             embeddings.append(encoded and encoded.embedding)
             out[f"{name}_tokens"] = encoded and encoded.tokens
+        if self.is_initializing() and self.architecture.captioner and pixels is not None:
+            self.captioner(jnp.zeros((len(pixels), 1), int), out["image_tokens"])
         return embeddings[0], embeddings[1], out
 
     def scalars(self) -> dict[str, Any]:
@@ -75,7 +80,10 @@ class DualEncoder(Network):
     @nn.nowrap
     def example_inputs(self) -> tuple[Any, ...]:
         image, text = self.architecture.image, self.architecture.text
+        pixels = image and (
+            (image.patches, 3 * image.patch_size**2 + 2) if image.max_patches else (image.resolution,) * 2 + (3,)
+        )
         return (
-            image and jax.ShapeDtypeStruct((1, image.resolution, image.resolution, 3), jnp.float32),
+            pixels and jax.ShapeDtypeStruct((1, *pixels), jnp.float32),
             text and jax.ShapeDtypeStruct((1, text.length), jnp.int32),
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Literal, NamedTuple, get_args
 
 import einops
@@ -16,8 +17,9 @@ from siglip_jax.models.architecture import ImageTower, TextTower, Tower
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.initializers import BY_INPUTS, BY_WIDTH, XAVIER, with_axes
 from siglip_jax.models.layers import RowKeys, Tokens, dense, fold_keys, layer_norm
-from siglip_jax.models.positions import resizing_matrix
+from siglip_jax.models.positions import naflex_weights, resizing_matrix
 from siglip_jax.models.transformer import Attention, Block, Mask, Mlp, apply_blocks, take_token
+from siglip_jax.patches import real_tokens
 from siglip_jax.sharding import gathered, look_up, shard_rows
 
 # "pooled" is what the projector reads, "tokens" what the pooling reads, and "hidden" what the final norm reads.
@@ -146,14 +148,39 @@ class ImageEncoder(_Encoder):
     """A vision transformer. `mask` has an entry for each patch, row by row.
 
     With `kept`, it reads only the patches of those numbers. With `any_size`, its positions are resized to the pixels.
+    `replaced` names patches, and the token that stands in for them. A NaFlex tower takes any number of patches, as
+    `siglip_jax.patches` describes them, and masks their padding.
     """
 
     tower: ImageTower
 
+    @nn.nowrap
+    def _patches(self, pixels: Array, any_size: bool) -> tuple[Tokens, Float[Array, "batch patches 2"] | None]:
+        """And for NaFlex, the grid that each is from."""
+        tower = self.tower
+        if tower.max_patches and not (any_size and pixels.ndim == 4):
+            expected: tuple[int, ...] = (
+                pixels.shape[1] if pixels.ndim == 3 else tower.max_patches,
+                3 * tower.patch_size**2 + 2,
+            )
+        else:
+            expected = (pixels.shape[1] if any_size else tower.resolution,) * 2 + (3,)
+        if pixels.shape[1:] != expected or not jnp.issubdtype(pixels.dtype, jnp.floating):
+            raise UserError(
+                f"This image tower takes floats of shape (batch, {', '.join(map(str, expected))}), "
+                f"as `model.preprocess` gives them, not {pixels.dtype} of shape {pixels.shape}."
+            )
+        if pixels.ndim == 3:
+            return pixels[..., :-2], pixels[..., -2:]
+        # As in the released models, pixels past the last whole patch are not read.
+        grid = expected[0] // tower.patch_size
+        side = grid * tower.patch_size
+        return einops.rearrange(pixels[:, :side, :side], "b (h i) (w j) c -> b (h w) (i j c)", h=grid, w=grid), None
+
     @nn.compact
     def __call__(
         self,
-        pixels: Float[Array, "batch side side 3"],
+        pixels: Float[Array, "batch side side 3"] | Float[Array, "batch patches row"],
         output: Output = "embedding",
         *,
         mask: Mask | None = None,
@@ -162,28 +189,25 @@ class ImageEncoder(_Encoder):
         train: bool = False,
         keys: RowKeys | None = None,
         kept: Integer[Array, "batch kept"] | None = None,
+        replaced: tuple[Mask, Float[Array, " width"]] | None = None,
         any_size: bool = False,
         frozen: Tokens | None = None,
     ) -> Array | Encoded:
         tower = self.tower
-        resolution = pixels.shape[1] if any_size else tower.resolution
-        if pixels.shape[1:] != (resolution, resolution, 3) or not jnp.issubdtype(pixels.dtype, jnp.floating):
-            raise UserError(
-                f"This image tower takes floats of shape (batch, {resolution}, {resolution}, 3), "
-                f"as `model.preprocess` gives them, not {pixels.dtype} of shape {pixels.shape}."
-            )
-        # As in the released models, pixels past the last whole patch are not read.
-        grid = resolution // tower.patch_size
-        side = grid * tower.patch_size
-        patches = einops.rearrange(pixels[:, :side, :side], "b (h i) (w j) c -> b (h w) (i j c)", h=grid, w=grid)
+        patches, grids = self._patches(pixels, any_size)
         x = dense(
             "patches", tower.width, ("pixels", "embed"), self.compute, kernel_init=BY_INPUTS, use_bias=tower.patch_bias
         )(patches)
         self._check(x, mask, context, context_mask)
+        if grids is not None:
+            mask = real_tokens(pixels) & (True if mask is None else jnp.asarray(mask, bool))
+        x = x if replaced is None else jnp.where(replaced[0][..., None], replaced[1].astype(x.dtype), x)
         token = self._table("class_token", ("embed",), tower.width) if tower.pooling == "class_token" else None
-        table = self._table("positions", ("positions", "embed"), tower.tokens, tower.width)
+        table = self._table("positions", ("positions", "embed"), tower.grid**2 + (token is not None), tower.width)
         positions = table[-(tower.grid**2) :]
-        if grid != tower.grid:
+        if grids is not None:
+            positions = jnp.dot(naflex_weights(grids, tower.grid), positions, precision="highest")
+        elif (grid := math.isqrt(x.shape[1])) != tower.grid:
             positions = jnp.dot(resizing_matrix(tower.grid, grid), positions, precision="highest")
         x, position = x + positions, None
         if kept is not None:

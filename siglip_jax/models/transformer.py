@@ -51,7 +51,10 @@ def _without_bias(x: Array, kernel: Array, bias: Array, **options: Any) -> list[
 
 
 class Attention(nn.Module):
-    """Multi-head attention from `x` to `context`, which for self-attention is `x` again."""
+    """Multi-head attention from `x` to `context`, which for self-attention is `x` again.
+
+    The `mask` has an entry for each token of the context, or for each query with each of those.
+    """
 
     heads: int
     compute: Compute = dataclasses.field(default_factory=Compute)
@@ -72,7 +75,7 @@ class Attention(nn.Module):
         else:
             queries, keys, values = (layers.split_heads(part, head_width) for part in parts)
             seen = nn.combine_masks(
-                None if mask is None else mask[:, None, None],
+                None if mask is None else mask.reshape(len(mask), 1, -1, mask.shape[-1]),
                 jnp.tri(x.shape[1], dtype=bool)[None, None] if causal else None,
                 dtype=bool,
             )

@@ -18,7 +18,7 @@ from siglip_jax.storage.stored_model import StoredModel
 from siglip_jax.storage.tensor_files import TensorFile, empty_for_device, tensor_bytes, write_tensors
 from siglip_jax.trees import Tree
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "siglip-jax.safetensors"
 
 

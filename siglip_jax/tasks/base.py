@@ -16,8 +16,9 @@ from jaxtyping import Array
 from siglip_jax import sharding, trees
 from siglip_jax.config.code import Code
 from siglip_jax.config.fields import Multipliers
-from siglip_jax.config.length import full_size
-from siglip_jax.config.schema import Stage, TrainConfig
+from siglip_jax.config.schema import TrainConfig
+from siglip_jax.config.siglip2 import Siglip2Config
+from siglip_jax.config.stages import Form, full_size
 from siglip_jax.data.examples import ExampleMaker, Fields
 from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.records import Record, Source
@@ -66,6 +67,8 @@ class Task:
     embeddings: tuple[str, ...] = ()
     # They apply where the config's do not.
     lr_multipliers: Multipliers = ()
+    # From there on, as a fraction of the run or a number of examples, `stage.is_late` is set.
+    late_from: float | None = None
     # Whether `scorer` reads the training data.
     scores_need_data: bool = False
     # The config's settings that only some tasks read, and this one does.
@@ -73,7 +76,8 @@ class Task:
 
     def __init__(self, config: TrainConfig, origin: Origin) -> None:
         self.config, self._fields, self.stage = config, None, full_size(config)
-        asked = {"stages": config.stages, "drop_patches": config.drop_patches, "distill": config.distill.is_on}
+        asked = {name: getattr(config, name) for name in ("stages", "drop_patches", "patch_budgets")}
+        asked |= {"distill": config.distill.is_on, "siglip2": config.siglip2 != Siglip2Config()}
         if unread := [name for name, value in asked.items() if value and name not in self.reads_settings]:
             raise UserError(f"The task {type(self).__name__} does not read {unread[0]}. Unset it.")
         self.setup(origin)
@@ -191,7 +195,7 @@ class Task:
         """What a resume must find unchanged, besides the config and the training data."""
         return {}
 
-    def at_stage(self, stage: Stage) -> "Task":
+    def at_stage(self, stage: Form) -> "Task":
         """The same task, with the `example` and the `costs` of that stage."""
         other = copy.copy(self)
         other.stage = stage
@@ -209,7 +213,7 @@ class Task:
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
         example = {"key": key, "image_keys": key}
         if self.preprocessing:
-            pixels = jax.ShapeDtypeStruct((self.preprocessing.resolution,) * 2 + (3,), jnp.uint8)
+            pixels = jax.ShapeDtypeStruct(self.preprocessing.shape, jnp.uint8)
             example |= dict.fromkeys(("image", "view")[: self.views], pixels)
         if self.text_length:
             example |= {"text": jax.ShapeDtypeStruct((self.text_length,), jnp.int32), "text_keys": key}

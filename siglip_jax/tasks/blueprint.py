@@ -15,7 +15,7 @@ from siglip_jax.storage.models import open_model
 from siglip_jax.storage.stored_model import StoredModel
 
 # These change no parameter's shape, or the position grid is resized to suit.
-_ADAPTABLE = ("resolution", "activation", "causal", "dropout", "drop_path")
+_ADAPTABLE = ("resolution", "activation", "causal", "dropout", "drop_path", "max_patches")
 
 
 def inherited_towers(config: TrainConfig, start: StoredModel | None, wanted: Sequence[str]) -> dict[str, Any]:
@@ -121,4 +121,5 @@ def describe(
         preprocessing = Preprocessing.clip(image.resolution)
     else:
         preprocessing = Preprocessing(resolution=image.resolution)
+    preprocessing = preprocessing.with_budget(image.max_patches, image.patch_size)
     return Description(family="dual_encoder", architecture=architecture, preprocessing=preprocessing)

@@ -16,7 +16,8 @@ from jaxtyping import Array
 
 from siglip_jax import sharding, trees
 from siglip_jax.capacity.costs import Stack
-from siglip_jax.config.length import count_steps, stages_of
+from siglip_jax.config.length import count_steps
+from siglip_jax.config.stages import Form, Stages
 from siglip_jax.data.examples import ExampleMaker
 from siglip_jax.data.records import Source
 from siglip_jax.data.tokenizer import Tokenizer, check_captions_survive
@@ -56,7 +57,7 @@ class Contrastive(Task):
     description: Description
     # The tower that reads each of the batch's two inputs.
     sides: ClassVar[dict[str, str]]
-    reads_settings: tuple[str, ...] = ("stages", "drop_patches")
+    reads_settings: tuple[str, ...] = ("stages", "drop_patches", "patch_budgets")
     # By tower, the features of frozen layers that a batch brings with it.
     _kept: Mapping[str, frozen_features.Kept] = MappingProxyType({})
 
@@ -197,17 +198,24 @@ class Contrastive(Task):
 
     def example(self) -> Batch:
         embedding = jax.ShapeDtypeStruct((self.description.architecture.embed_dim,), jnp.float32)
-        return self._sizes.example(super().example() | ({"image": embedding} if self._precomputed else {}))
+        return self._sizes.example(
+            super().example() | ({"image": embedding} if self._precomputed else {}), self.preprocessing
+        )
 
     def examples(self, data: TrainingSet, context: Context, between_batches: Callable[[], None]) -> ExampleMaker:
-        whole, makers = self._with_teacher(super().examples(data, context, between_batches)), []
-        for last, stage in stages_of(self.config, count_steps(self.config, data.size)).items():
-            sizes = Sizes.of(self.description.architecture, stage, reads_pixels=not self._precomputed)
-            makers.append((last * self.config.batch_size, sizes.maker(whole)))
-        return dataclasses.replace(makers[-1][1], earlier=makers[:-1])
+        whole, stages = (
+            super().examples(data, context, between_batches),
+            Stages(self.config, count_steps(self.config, data.size), self.late_from),
+        )
+        first, *others = makers = [self._maker(whole, form) for form in stages.steps]
+        return (
+            dataclasses.replace(first, stages=stages, forms=dict(zip(stages.steps, makers, strict=True)))
+            if others
+            else first
+        )
 
-    def _with_teacher(self, maker: ExampleMaker) -> ExampleMaker:
-        return maker
+    def _maker(self, whole: ExampleMaker, form: Form) -> ExampleMaker:
+        return Sizes.of(self.description.architecture, form, reads_pixels=not self._precomputed).maker(whole)
 
     def model(self, context: Context, between_batches: Callable[[], None]) -> DualEncoderModel:
         return DualEncoderModel(
@@ -260,8 +268,9 @@ class ImageText(Contrastive):
             maker.frozen = {**maker.frozen, tower: (table, kept.shape)}
         return maker
 
-    def _with_teacher(self, maker: ExampleMaker) -> ExampleMaker:
-        return dataclasses.replace(maker, teacher=self._teacher.inputs(maker.data)) if self._teacher else maker
+    def _maker(self, whole: ExampleMaker, form: Form) -> ExampleMaker:
+        whole.teacher = whole.teacher or (self._teacher.inputs(whole.data) if self._teacher else None)
+        return super()._maker(whole, form)
 
     @property
     def text_length(self) -> int:

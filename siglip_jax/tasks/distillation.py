@@ -85,8 +85,9 @@ class Teacher:
             if origin == "stored":
                 example[f"teacher_{side}"] = jax.ShapeDtypeStruct((self.dim,), jnp.float32)
             elif origin == "live":
-                tower = self._towers[side]
-                like = ((tower.resolution,) * 2 + (3,), jnp.uint8) if side == "image" else ((tower.tokens,), jnp.int32)
+                model: Any = self._model
+                pixels = model.description.preprocessing
+                like = (pixels.shape, jnp.uint8) if side == "image" else ((self._towers[side].tokens,), jnp.int32)
                 example[f"teacher_{side}"] = jax.ShapeDtypeStruct(*like)
         return example
 

@@ -60,7 +60,7 @@ def few_shot(
     filled = [fill_templates(name, prompts.templates) for name in names]
     if clash := first_clash(names, (model.tokenize(own).tobytes() for own in filled)):
         raise UserError(
-            f"The classes {' and '.join(map(repr, clash))} are the same text to this model. Rename one, or give a shorter template."
+            f"The classes {clash[0]!r} and {clash[1]!r} are the same text to this model. Try a shorter template."
         )
     pooled = model.pooled_texts([prompt for own in filled for prompt in own])
     texts = (pooled @ kernel + np.asarray(params.get("text/projector/bias", 0))).reshape(

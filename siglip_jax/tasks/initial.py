@@ -21,6 +21,8 @@ def initial_params(config: TrainConfig, encoder: DualEncoder, start: StoredModel
         # The temperature and bias belong to a pair of towers. A bias that the start lacks takes the configured one.
         if parts == start.description.architecture.towers.keys() == architecture.towers.keys():
             parts |= {"log_scale", "bias"} & start.shapes.keys() & target.keys()
+            has_same = architecture.captioner and architecture.captioner == start.description.architecture.captioner
+            parts |= {"captioner"} if has_same else set()
         loaded = start.read(sharding.abstract_state({part: start.shapes[part] for part in parts}, mesh))
         if "image" in parts and architecture.image:
             loaded["image"] |= resized_positions(start, architecture.image, target["image"])

@@ -7,7 +7,7 @@ import flax.linen as nn
 from jaxtyping import Array
 
 from siglip_jax.config.fields import Multipliers
-from siglip_jax.config.schema import Stage
+from siglip_jax.config.stages import Form
 from siglip_jax.models.compute import Compute
 from siglip_jax.training.freezing import Freezing
 from siglip_jax.training.hooks import Batch, Context, State, Term
@@ -19,6 +19,7 @@ class Objective(Protocol):
 
     embeddings: tuple[str, ...]
     lr_multipliers: Multipliers
+    late_from: float | None
 
     def module(self, compute: Compute) -> nn.Module: ...
 
@@ -50,6 +51,6 @@ class Objective(Protocol):
 
     def signature(self) -> dict[str, Any]: ...
 
-    def at_stage(self, stage: Stage) -> "Objective": ...
+    def at_stage(self, stage: Form) -> "Objective": ...
 
     def identity(self) -> tuple[Any, ...] | None: ...

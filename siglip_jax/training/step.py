@@ -14,8 +14,8 @@ from flax import serialization
 from siglip_jax import files, sharding, trees
 from siglip_jax.capacity.costs import Workload, passes
 from siglip_jax.config.code import Code
-from siglip_jax.config.length import stages_of
 from siglip_jax.config.schema import TrainConfig
+from siglip_jax.config.stages import Form, Stages
 from siglip_jax.errors import UserError
 from siglip_jax.models.compute import Compute, Remat
 from siglip_jax.training import averaging
@@ -56,9 +56,10 @@ class Fixed(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """The steps up to `last`, whose rows have the shapes of `example`."""
+    """The steps whose rows have the shapes of `example`."""
 
-    last: int
+    form: Form
+    steps: float
     example: Batch
     workload: Workload
 
@@ -92,10 +93,10 @@ class Trainer:
         state = TrainState(trained, *jax.eval_shape(self._initial_state, trained, frozen))
         fixed = Fixed(frozen, {name: helper.shapes for name, helper in hooks.helpers.items()})
         self._check_names()
-        staged = {last: objective.at_stage(stage) for last, stage in stages_of(config, steps).items()}
-        self.phases = [
-            Phase(last, own.example(), self._workload(own, state, fixed, hardware)) for last, own in staged.items()
-        ]
+        self._stages, self.phases = Stages(config, steps, objective.late_from), list[Phase]()
+        for form, count in self._stages.steps.items():
+            staged = objective.at_stage(form)
+            self.phases.append(Phase(form, count, staged.example(), self._workload(staged, state, fixed, hardware)))
         # One layout serves the whole run.
         self._largest = max(self.phases, key=lambda phase: phase.workload.flops_per_example)
         self.workload = self._largest.workload
@@ -108,7 +109,7 @@ class Trainer:
         self._jit = functools.partial(jax.jit, compiler_options=compiler_options(self.mesh, self.compute.dtype))
         self._results = self._state_shardings, sharding.replicated(self.mesh)
         self.step: Any = self._jit(self._step, donate_argnums=0, out_shardings=self._results)
-        self._host_fed = {own.last: self._host_fed_step(own) for own in self.phases if self.execution.host_fed}
+        self._host_fed = {own.form: self._host_fed_step(own) for own in self.phases if self.execution.host_fed}
         self.is_custom = hooks.change_the_step or isinstance(config.task, Code) or bool(objective.signature())
         if self.is_custom:
             for program, arguments in self.programs():
@@ -121,7 +122,8 @@ class Trainer:
             self.step = _steps_like(decisive).setdefault("step", self.step)
 
     def phase_of(self, step: int) -> Phase:
-        return next(phase for phase in self.phases if step <= phase.last)
+        form = self._stages.at((step - 1) * self.config.batch_size)
+        return next(phase for phase in self.phases if phase.form == form)
 
     def _host_fed_step(self, phase: Phase) -> HostFedStep:
         state, fixed, rows, *_, step = self.abstract_arguments(phase)
@@ -156,7 +158,7 @@ class Trainer:
         rate, number = np.float32(self.schedule(step)), np.int32(step)
         if self.execution.host_fed:
             first, second = feeds
-            return self._host_fed[self.phase_of(step).last](
+            return self._host_fed[self.phase_of(step).form](
                 (state, fixed, number), first, second, lambda: (reports(), rate)
             )
         return self.step(state, fixed, next(feeds[0]), reports(), rate, number)

@@ -57,10 +57,9 @@ def test_pickles_and_other_models_are_refused(exported):
     (exported / "model.safetensors").rename(exported / "pytorch_model.bin")
     with pytest.raises(siglip_jax.UserError, match="Pickled weights"):
         siglip_jax.load(exported)
-    for kind, what in (("siglip2", "NaFlex"), ("bert", "'bert'")):
-        (exported / "config.json").write_text(json.dumps({"model_type": kind}))
-        with pytest.raises(siglip_jax.UserError, match=f"{what}.*Supported: SigLIP"):
-            siglip_jax.load(exported)
+    (exported / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    with pytest.raises(siglip_jax.UserError, match=r"'bert'.*Supported: SigLIP"):
+        siglip_jax.load(exported)
 
 
 def test_export_overwrites_nothing(trained, exported):

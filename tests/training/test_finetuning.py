@@ -132,7 +132,7 @@ def test_few_shot_teaches_new_names_and_leaves_the_image_tower(trained, model, p
         rows = read_jsonl(pairs / f"{split}.jsonl")[::2]
         labelled = [{"image": str(pairs / row["image"]), "label": names[row["caption"].split()[0]]} for row in rows]
         samples.write_jsonl(tmp_path / f"{split}.jsonl", labelled)
-    command = "few-shot", trained, tmp_path / "train.jsonl", "--shots", 6, "--out", tmp_path / "out"
+    command = "few-shot", trained, tmp_path / "train.jsonl", "--shots", 12, "--out", tmp_path / "out"
     status, _, error = siglip(*command)  # Its eight tokens end before the class name does.
     assert (status, "the same text" in error) == (2, True)
     assert siglip(*command, "--template", "{}")[0] == 0

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import siglip_jax
-from siglip_jax.config.length import stages_of
 from siglip_jax.config.loading import resolve
+from siglip_jax.config.stages import Stages
 from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.models.dual_encoder import DualEncoder
 from siglip_jax.models.positions import resize_grid
@@ -51,10 +51,11 @@ def test_a_short_text_is_the_long_one_without_its_middle():
 
 def test_each_stage_has_its_sizes_and_patches_depend_on_the_position_alone(tiny, trained):
     config = resolve("emoji", tiny | {"stages": STAGES, "tokenizer": str(trained)})
-    assert list(stages_of(config, 4)) == [1, 3, 4]
+    stages = Stages(config, 4)
+    assert list(stages.steps.values()) == [1, 2, 1]
     task = make_task(config, data := TrainingSet(config.data))
     maker = task.examples(data, None, None)
-    for last, stage in stages_of(config, 4).items():
+    for last, stage in zip((1, 3, 4), stages.steps, strict=True):
         rows = maker(range(24 * last - 24, 24 * last)).arrays
         assert {name: own.shape[1:] for name, own in rows.items()} == {
             name: own.shape for name, own in task.at_stage(stage).example().items()

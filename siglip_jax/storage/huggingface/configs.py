@@ -1,10 +1,12 @@
 """Architectures and preprocessing, to and from the JSON files of `transformers`."""
 
 import dataclasses
+import math
 from typing import Any
 
 from PIL import Image
 
+from siglip_jax.config.fields import MAX_PATCHES
 from siglip_jax.data.images import Preprocessing
 from siglip_jax.errors import UserError
 from siglip_jax.models.architecture import Architecture, ImageTower, TextTower, named_image_tower, named_text_tower
@@ -26,10 +28,12 @@ _FIELDS = {
 # What `transformers` assumes for the keys that a config.json leaves out, and what each format cannot vary.
 IMAGE_DEFAULTS = {
     "siglip": named_image_tower("B"),
+    "siglip2": dataclasses.replace(named_image_tower("B"), resolution=256, max_patches=256),
     "clip": dataclasses.replace(named_image_tower("B", "clip"), patch_size=32),
 }
 TEXT_DEFAULTS = {
     "siglip": named_text_tower("B"),
+    "siglip2": named_text_tower("B"),
     "clip": dataclasses.replace(named_text_tower("M", "clip"), vocab_size=49_408, eos_id=49_407),
 }
 # With this as its eos_token_id, `transformers` pools CLIP's text at the highest id instead.
@@ -52,22 +56,35 @@ def read_tower(defaults: Any, config: dict[str, Any]) -> Any:
 
 def tower_config(tower: ImageTower | TextTower) -> dict[str, Any]:
     config = {theirs: getattr(tower, ours) for ours, theirs in _FIELDS.items() if hasattr(tower, ours)}
+    if isinstance(tower, ImageTower) and tower.max_patches:
+        config = {name: value for name, value in config.items() if name != "image_size"} | {
+            "num_patches": tower.grid**2
+        }
     return config | {"hidden_act": next(name for name, ours in _ACTIVATIONS.items() if ours == tower.activation)}
+
+
+def checked_budget(budget: Any, where: object) -> int:
+    if type(budget) is not int or not 0 < budget <= MAX_PATCHES:
+        raise UserError(f"{where}: a budget of patches is a whole number from 1 to {MAX_PATCHES:,}, not {budget!r}.")
+    return budget
 
 
 def read_architecture(repository: Repository) -> Architecture:
     config, kind = repository.config, repository.config.get("model_type")
     if kind not in IMAGE_DEFAULTS:
-        what = {"siglip2": "a NaFlex (variable-resolution) SigLIP 2 model"}.get(str(kind), f"a model of type {kind!r}")
         raise UserError(
-            f"{repository.name} is {what}. Supported: "
-            "SigLIP, fixed-resolution SigLIP 2 and CLIP; and, to generate, Gemma 3, LLaVA and SmolVLM."
+            f"{repository.name} is a model of type {kind!r}. Supported: "
+            "SigLIP, SigLIP 2 and CLIP; and, to generate, Gemma 3, LLaVA and SmolVLM."
         )
     image_config, text_config = (
         (config.get(f"{name}_config") or {}) | (config.get(f"{name}_config_dict") or {}) for name in ("vision", "text")
     )
     image, text = read_tower(IMAGE_DEFAULTS[kind], image_config), read_tower(TEXT_DEFAULTS[kind], text_config)
-    if kind == "siglip":
+    if kind == "siglip2":
+        resolution = math.isqrt(image_config.get("num_patches", 256)) * image.patch_size
+        budget = image_settings(repository).get("max_num_patches") or image.max_patches
+        image = dataclasses.replace(image, resolution=resolution, max_patches=checked_budget(budget, repository.name))
+    if kind != "clip":
         embed_dim = text_config.get("projection_size") or text.width
         return Architecture(image=image, text=text, embed_dim=embed_dim, has_bias=config.get("has_logit_bias", True))
     eos_id = text_config.get("eos_token_id", text.eos_id)
@@ -101,6 +118,17 @@ def read_pixel_values(settings: dict[str, Any], defaults: Preprocessing) -> Prep
         mean=channels("image_mean", defaults.mean, 0),
         std=channels("image_std", defaults.std, 1),
     )
+
+
+def preprocessing_of(repository: Repository, tower: ImageTower) -> Preprocessing:
+    if not tower.max_patches:
+        return read_preprocessing(repository, tower.resolution)
+    settings = image_settings(repository)
+    if (side := settings.get("patch_size", 16)) != tower.patch_size:
+        raise UserError(
+            f"{repository.name}: its image processor cuts patches of {side} px, and not {tower.patch_size}."
+        )
+    return read_pixel_values(settings, Preprocessing(resolution=tower.resolution).with_budget(tower.max_patches, side))
 
 
 def read_preprocessing(repository: Repository, resolution: int) -> Preprocessing:
@@ -139,6 +167,10 @@ def preprocessor_config(preprocessing: Preprocessing) -> dict[str, Any]:
         "rescale_factor": 1 / 255,
         **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "do_convert_rgb"), True),
     }
+    if preprocessing.max_patches:
+        del config["size"]
+        config |= {"image_processor_type": "Siglip2ImageProcessor", "max_num_patches": preprocessing.max_patches}
+        config |= {"patch_size": preprocessing.patch_size}
     if preprocessing.shorter_side:
         config |= {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": preprocessing.shorter_side}}
         config |= {"do_center_crop": True, "crop_size": square}

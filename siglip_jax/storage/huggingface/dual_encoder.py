@@ -1,4 +1,4 @@
-"""SigLIP, SigLIP 2 and CLIP checkpoints."""
+"""SigLIP, SigLIP 2 (also NaFlex) and CLIP checkpoints."""
 
 import functools
 
@@ -18,7 +18,7 @@ class HuggingFaceDualEncoder(StoredModel):
         architecture = configs.read_architecture(repository)
         assert architecture.image and architecture.text
         self._length = architecture.text.length
-        preprocessing = configs.read_preprocessing(repository, architecture.image.resolution)
+        preprocessing = configs.preprocessing_of(repository, architecture.image)
         self.description = Description(family="dual_encoder", architecture=architecture, preprocessing=preprocessing)
 
     @functools.cached_property
@@ -29,7 +29,7 @@ class HuggingFaceDualEncoder(StoredModel):
     def _weights(self) -> Weights:
         kind = self._repository.config["model_type"]
         # SigLIP's format needs a bias, so the export of a model without one holds a zero.
-        ignored = "logit_bias" if kind == "siglip" else ""
+        ignored = "logit_bias" if kind != "clip" else ""
         return Weights(self._repository, names.DUAL_ENCODERS[kind], self.shapes, ignored=ignored)
 
     def weight_files(self) -> list[str]:

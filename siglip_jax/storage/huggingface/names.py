@@ -1,6 +1,6 @@
 """Our parameter names beside those of `transformers`. Loading and export both read these tables."""
 
-from siglip_jax.storage.huggingface.weights import Table, Tensor, packed
+from siglip_jax.storage.huggingface.weights import Linear, Table, Tensor, packed
 
 _BLOCK = {
     "attention_norm": "layer_norm1",
@@ -55,4 +55,8 @@ DUAL_ENCODERS: dict[str, Table] = {
         "text/projector": "text_projection",
         "log_scale": Tensor("logit_scale"),
     },
+}
+DUAL_ENCODERS["siglip2"] = {
+    **DUAL_ENCODERS["siglip"],
+    "image/patches": Linear("vision_model.embeddings.patch_embedding"),
 }

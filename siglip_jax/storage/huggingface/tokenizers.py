@@ -21,6 +21,8 @@ def read_tokenizer(repository: Repository, *, length: int) -> Tokenizer:
     if is_siglip:
         # The class deletes all ASCII punctuation; the released tokenizer.json keeps /, < and >.
         definition.normalizer = normalizers.Sequence([*without_punctuation(), *filter(None, [definition.normalizer])])
+    if settings.get("tokenizer_class") == "Siglip2Tokenizer":  # The class lowers the case, whatever the files say.
+        settings |= {"do_lower_case": True}
     return Tokenizer.with_settings(definition, settings, length=length)
 
 

@@ -50,6 +50,13 @@ class Tensor:
 
 
 @dataclasses.dataclass(frozen=True)
+class Linear:
+    """A table entry for a patch embedding that is stored as a dense layer, and not as a convolution."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Packed:
     """A table entry for a dense layer that is one of `count` in a tensor. `name` is followed by "weight" or "bias"."""
 
@@ -63,7 +70,7 @@ def packed(ours: str, theirs: str, parts: Sequence[str] = ("query", "key", "valu
 
 
 # Our module or array -> theirs. `{}` stands for a layer's number, and marks our array as stacked.
-Table = Mapping[str, str | Tensor | Packed]
+Table = Mapping[str, str | Tensor | Packed | Linear]
 
 
 def links(table: Table, shapes: trees.Tree) -> dict[str, list[Link]]:
@@ -80,7 +87,7 @@ def _links_of(table: Table, name: str, shape: tuple[int, ...]) -> Iterator[Link]
         tensor = theirs.format(layer)
         if isinstance(entry, Tensor):
             yield Link(tensor, (1,) * entry.leading_ones + shape)
-        elif leaf == "kernel" and module.endswith("patches"):
+        elif leaf == "kernel" and module.endswith("patches") and not isinstance(entry, Linear):
             side = round((shape[0] / 3) ** 0.5)
             yield Link(f"{tensor}.weight", (shape[1], 3, side, side), "convolution")
         elif isinstance(entry, Packed):
