@@ -4,10 +4,8 @@ import dataclasses
 import functools
 import itertools
 import logging
-import math
 from collections.abc import Iterator
 
-import numpy as np
 from etils import epath
 
 from siglip_jax import files
@@ -48,29 +46,13 @@ class Part:
     def prompts(self) -> ClassPrompts | None:
         return ClassPrompts(self.source) if self.source.has_labels and not self.source.has_captions else None
 
-    @property
-    def size(self) -> int:
-        """Of shards, the kept pairs' share is taken for that of the images."""
-        if self.best and not isinstance(self.source, ListedSource):
-            return math.ceil(self.source.size * self.best.count / self.best.total)
-        return self.source.size
-
     def captions(self, record: Record) -> list[str]:
         if self.prompts and record.label:
             return self.prompts.captions(record.label)
         return self.best.captions(record) if self.best else [caption for caption in record.captions if caption]
 
     def is_held_out(self, record: Record) -> bool:
-        """Or is passed over for its scores."""
-        is_poor = self.best is not None and not record.problem and not self.best.captions(record)
-        return is_poor or (self.excludes is not None and self.excludes(record))
-
-    def keeping(self, best: BestPairs) -> "Part":
-        if not isinstance(source := self.source, ListedSource):
-            return Part(source, self.excludes, best)
-        if not (kept := [index for index, record in enumerate(source) if best.captions(record)]):
-            raise UserError("data.keep leaves nothing to train on. Raise it, or run `siglip score` on the data again.")
-        return Part(Selection(source, source, np.array(kept)), self.excludes, best)
+        return self.excludes is not None and self.excludes(record)
 
 
 class TrainingSet:
@@ -123,7 +105,8 @@ class TrainingSet:
         if config.scores:
             # After the split, so that runs which keep different shares are scored on the same examples.
             best = BestPairs(str(files.absolute(config.scores)), config.keep, sources[0])
-            self.parts, self.fingerprint = [self.parts[0].keeping(best)], files.digest(self.fingerprint, best.digest)
+            self.parts = [Part(best.among(self.parts[0].source), self.parts[0].excludes, best)]
+            self.fingerprint = files.digest(self.fingerprint, best.digest)
             log.info(
                 "Keeping %s of %s pairs, with cosines from %.4f", f"{best.count:,}", f"{best.total:,}", best.lowest
             )
@@ -134,7 +117,7 @@ class TrainingSet:
 
     @property
     def size(self) -> int:
-        return sum(part.size for part in self.parts)
+        return sum(part.source.size for part in self.parts)
 
     def _buffer(self, source: ShardedSource) -> int:
         return min(self.config.shuffle_buffer, _MAX_BUFFER_BYTES * source.size // max(source.total_bytes, 1))

@@ -25,7 +25,15 @@ from siglip_jax.inference.loading import as_dual_encoder
 from siglip_jax.progress import progress
 from siglip_jax.storage.models import ModelLike
 
-_SCHEMA = pa.schema({"image": pa.string(), "caption": pa.string(), "cosine": pa.float32(), "probability": pa.float32()})
+_SCHEMA = pa.schema(
+    {
+        "image": pa.string(),
+        "caption": pa.string(),
+        "cosine": pa.float32(),
+        "probability": pa.float32(),
+        "example": pa.int64(),
+    }
+)
 _DESCRIPTION = {"format_version": 1, "kind": "scores"}
 # Records that are held at once. The mismatched pairs are made within them.
 _CHUNK = 256
@@ -51,7 +59,8 @@ def score(
     figure: files.PathLike | None = None,
     dtype: str = "auto",
 ) -> ScoreResult:
-    """Writes a row for each pair of DATA, in order: `image`, `caption`, `cosine` and `probability`.
+    """Writes a row for each pair of DATA, in order: `image`, `caption`, `cosine`, `probability`, and the
+    number of its `example` in DATA.
 
     Both scores are null where the image cannot be read, and a model trained with InfoNCE has no probability.
     """
@@ -87,6 +96,7 @@ def score(
             # NaN becomes null.
             scores = cosines, probability(cosines) if probability else np.full_like(cosines, np.nan)
             columns = [names, captions, *(pa.array(own.astype(np.float32), from_pandas=True) for own in scores)]
+            columns.append([number for number, record in enumerate(records, done) for _ in record.captions])
             writer.write_table(pa.table(columns, schema=schema))
             total += len(names)
             show(done := done + len(records))

@@ -245,7 +245,7 @@ def test_the_decoder_captions_and_locates_and_an_export_leaves_it_out(run, pairs
     exported = siglip_jax.load(siglip_jax.export(run, tmp_path / "out"))
     assert exported.params.keys() == model.params.keys() - {"captioner"}
     np.testing.assert_allclose(exported.logits(photo, ["red left"]), model.logits(photo, ["red left"]), atol=1e-5)
-    with pytest.raises(UserError, match="decoder|vision-language"):
+    with pytest.raises(UserError, match=r"decoder|vision-language"):
         siglip_jax.generate(exported, photo)
 
     task = make_task(
