@@ -190,7 +190,7 @@ def test_score_gives_each_pair_its_cosine_in_order(siglip, trained, model, pairs
     data, out = write_jsonl(tmp_path / "pairs.jsonl", rows), tmp_path / "scores.parquet"
     status, output, _ = siglip("score", trained, data, "--out", out, "--figure", tmp_path / "scores.png")
     table = pq.read_table(out).to_pylist()
-    assert table.pop(2) == rows.pop(2) | {"cosine": None, "probability": None}
+    assert table.pop(2) == rows.pop(2) | {"cosine": None, "probability": None, "example": 1}
     assert [{"image": row["image"], "caption": row["caption"]} for row in table] == rows
     logits = model.logits([row["image"] for row in rows], [row["caption"] for row in rows])
     cosines = (logits - model.bias) / model.scale
