@@ -16,6 +16,7 @@ _OPTIONS = (
     "label",
     "group",
     "embedding",
+    "boxes",
     "split",
     "weight",
     "encoding",

@@ -41,6 +41,8 @@ class Record:
     problem: str | None = None
     # For an embedding, the `picture_key` of the picture that it was made from, if the file says.
     checksum: bytes | None = None
+    # JSON lists of boxes with their phrases, for `read_regions`.
+    boxes: tuple[str, ...] = ()
     # The other numbers and arrays in a row of a Python data set.
     extras: Mapping[str, np.ndarray] | None = None
 
@@ -252,7 +254,9 @@ def json_fields(location: Location, content: str, name: str) -> dict[str, Any]:
         return {"caption": document} if location.field("caption") == "caption" else {}
     fields = {canonical_field(key): value for key, value in document.items()}
     values = {
-        role: fields[location.field(role)] for role in ("caption", "label", "group") if location.field(role) in fields
+        role: fields[location.field(role)]
+        for role in ("caption", "label", "group", "boxes")
+        if location.field(role) in fields
     }
     usual = list(filter(USUAL_FIELDS["caption"].fullmatch, fields))
     if len(usual) == 1 and not (

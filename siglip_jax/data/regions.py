@@ -1,8 +1,9 @@
 """Boxes with phrases: a data set's `boxes` field."""
 
+import json
 import numbers
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from siglip_jax import text
@@ -18,14 +19,20 @@ class Region(NamedTuple):
     box: tuple[float, ...]
 
 
-def read_regions(value: Any) -> tuple[Region, ...]:
-    """From a list of objects, or from that as JSON text."""
-    if isinstance(value, str | bytes):
-        try:
-            value = text.parse_json(value, "its boxes") if value.strip() else None
-        except UserError as error:
-            raise BrokenExample(str(error).rstrip(".")) from None
-    return tuple(map(_region, () if value is None else value if isinstance(value, list | tuple) else [value]))
+def as_boxes(value: Any) -> tuple[str, ...]:
+    """For a `Record`: a list of objects, or that as text, as JSON. It is checked only where it is used."""
+    if not isinstance(value, str | bytes):
+        value = json.dumps(value, default=lambda own: getattr(own, "tolist", own.__repr__)())
+    own = (value.decode(errors="replace") if isinstance(value, bytes) else value).strip()
+    return () if own in ("", "[]", "null") else (own,)
+
+
+def read_regions(lists: Iterable[str]) -> list[Region]:
+    try:
+        values = [text.parse_json(own, "its field of boxes") for own in lists]
+    except UserError as error:
+        raise BrokenExample(str(error).rstrip(".")) from None
+    return [_region(entry) for own in values for entry in (own if isinstance(own, list) else [own])]
 
 
 def _region(entry: Any) -> Region:

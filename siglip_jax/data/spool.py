@@ -15,14 +15,14 @@ from siglip_jax import files
 from siglip_jax.data.records import Record, ShardedSource
 from siglip_jax.data.sampling import chunks
 
-_VERSION = 1
+_VERSION = 2
 _BATCH_ROWS = 256
 _KEPT_SECONDS = 7 * 24 * 3600
 _TEXT = pa.string()
 _SCHEMA = pa.schema(
     {
         **{"name": _TEXT, "image": pa.large_binary(), "path": _TEXT, "captions": pa.list_(_TEXT)},
-        **{"label": _TEXT, "group": _TEXT, "problem": _TEXT, "checksum": pa.binary()},
+        **{"label": _TEXT, "group": _TEXT, "problem": _TEXT, "checksum": pa.binary(), "boxes": pa.list_(_TEXT)},
     }
 )
 log = logging.getLogger(__name__)
@@ -54,16 +54,18 @@ class Spool:
 
     def __getitem__(self, index: int) -> Record:
         batch, row = divmod(index, _BATCH_ROWS)
-        name, image, path, captions, *rest = (column[row].as_py() for column in self._batches[batch])
+        values = (column[row].as_py() for column in self._batches[batch])
+        name, image, path, captions, label, group, problem, checksum, boxes = values
         image = np.frombuffer(image, np.float32) if self._holds_embeddings and image else path or image
-        return Record(name, image, tuple(captions), *rest)
+        return Record(name, image, tuple(captions), label, group, problem, checksum, tuple(boxes))
 
 
 def _write(source: ShardedSource, path: Path) -> None:
     def row(record: Record) -> tuple[Any, ...]:
         image = record.image.tobytes() if isinstance(record.image, np.ndarray) else record.image
         stored = (b"", image) if isinstance(image, str) else (image, None)
-        return record.name, *stored, record.captions, record.label, record.group, record.problem, record.checksum
+        texts = record.captions, record.label, record.group, record.problem
+        return record.name, *stored, *texts, record.checksum, record.boxes
 
     path.parent.mkdir(parents=True, exist_ok=True)
     for old in path.parent.glob("*.arrow"):

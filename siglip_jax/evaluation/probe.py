@@ -21,18 +21,23 @@ def probe_scores(model: DualEncoderModel, train: Source, test: Source) -> dict[s
     numbers = {label: number for number, label in enumerate(sorted(set(labels)))}
     if unseen := set(test_labels) - numbers.keys():
         raise UserError(f"{test.location.where} has the label {min(unseen)!r}, which {train.location.where} lacks.")
+    y, test_y = (np.array([numbers[label] for label in names]) for names in (labels, test_labels))
+    accuracy = probe_accuracy(features, y, test_features, test_y)
+    return {"probe_top1": accuracy, "num_images": len(test_y), "num_classes": len(numbers)}
+
+
+def probe_accuracy(features: np.ndarray, y: np.ndarray, test_features: np.ndarray, test_y: np.ndarray) -> float:
+    """The classes are numbered from 0."""
     mean, spread = features.mean(axis=0), features.std(axis=0) + 1e-6
     x, test_x = (np.pad((f - mean) / spread, ((0, 0), (0, 1)), constant_values=1) for f in (features, test_features))
-    y, test_y = (np.array([numbers[label] for label in names]) for names in (labels, test_labels))
     # The penalty is chosen on a fifth of the training data, never on the test data.
     check, fit = np.split(np.random.default_rng(0).permutation(len(x)), [max(len(x) // 5, 1)])
-    weights, trials = np.zeros((x.shape[1], len(numbers))), []
+    weights, trials = np.zeros((x.shape[1], y.max() + 1)), []
     for penalty in _PENALTIES:
         weights = _fit(x[fit], y[fit], weights, penalty)
         trials.append((np.mean((x[check] @ weights).argmax(axis=1) == y[check]), penalty, weights))
     _, penalty, weights = max(trials, key=lambda trial: trial[:2])
-    accuracy = np.mean((test_x @ _fit(x, y, weights, penalty)).argmax(axis=1) == test_y)
-    return {"probe_top1": float(accuracy), "num_images": len(test_y), "num_classes": len(numbers)}
+    return float(np.mean((test_x @ _fit(x, y, weights, penalty)).argmax(axis=1) == test_y))
 
 
 def _fit(x: Float[np.ndarray, "rows features"], y: np.ndarray, start: np.ndarray, penalty: float) -> np.ndarray:

@@ -147,9 +147,10 @@ class Ledger:
 
     def cost(self, point: Point) -> dict[str, Any]:
         config = point.config
-        workload = self._trainer(config).workload
-        flops = float(workload.flops_per_example * (config.total_examples or 0))
-        hours = flops / (planning.DEFAULT_UTILISATION * _topology_of(config).chip.peak_flops * 3600)
+        flops, optimizer = (
+            own * (config.total_examples or 0) for own in planning.flops_per_pair(self._trainer(config))
+        )
+        hours = (flops + optimizer) / (planning.DEFAULT_UTILISATION * _topology_of(config).chip.peak_flops * 3600)
         return {"flops": flops, "chip_hours": hours if config.sweep.topology else None}
 
     def record(self, point: Point, outcome: Outcome, stream: Mapping[str, np.ndarray] | None = None) -> None:

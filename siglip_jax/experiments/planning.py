@@ -132,15 +132,18 @@ def _plan_run(config: TrainConfig, topology: Topology, utilisation: float) -> di
     }
 
 
+def flops_per_pair(trainer: Trainer) -> tuple[float, float]:
+    """The model's, as a mean over the run, and the optimiser's, which every replica runs."""
+    flops, steps = zip(*((float(own.workload.flops_per_example), own.steps) for own in trainer.phases), strict=True)
+    optimizer = trainer.workload.optimizer_flops * trainer.mesh.shape["data"] / trainer.config.batch_size
+    return float(np.average(flops, weights=steps)), optimizer
+
+
 def _speed(trainer: Trainer, topology: Topology, utilisation: float) -> dict[str, Any]:
     workload, config = trainer.workload, trainer.config
     if not workload.flops_per_example:  # A task without a cost model.
         return {"flops_per_pair": None, "hours": None}
-    steps = [phase.steps for phase in trainer.phases]
-    flops = np.array([phase.workload.flops_per_example for phase in trainer.phases], float)
-    mean = np.average(flops, weights=steps)
-    # Every replica runs the optimiser.
-    optimizer = workload.optimizer_flops * trainer.mesh.shape["data"] / config.batch_size
+    mean, optimizer = flops_per_pair(trainer)
     pairs_per_second = float(utilisation * topology.chip.peak_flops * topology.chips / (mean + optimizer))
     return {
         "forward_flops_per_pair": int(workload.forward_flops),

@@ -20,6 +20,7 @@ from siglip_jax.experiments.grid import RATE, Point, check_budgets, expand
 from siglip_jax.experiments.ledger import Ledger
 from siglip_jax.experiments.search import Agenda, Cell, cells_of
 from siglip_jax.experiments.together import train_together
+from siglip_jax.inference.share import Share
 from siglip_jax.tasks.contrastive import Contrastive
 from siglip_jax.tasks.entry import train
 from siglip_jax.tasks.registry import task_class
@@ -58,10 +59,7 @@ def sweep(
         if overrides or dry_run or not report_only:
             raise UserError(f"{config} holds results and no config. Give it --report-only, and no other option.")
         return _redraw(files.absolute(config), files.absolute(workdir))
-    match = re.fullmatch(r"(\d+)/(\d+)", shard)
-    if not match or int(match[1]) >= int(match[2]):
-        raise UserError(f"--shard takes I/N, with I from 0 to N - 1, not {shard}.")
-    points = expand(config, overrides)
+    share, points = Share.parse(shard), expand(config, overrides)
     first = points[0].config
     if not points[0].values:
         raise UserError("This config has no axes. Add one, such as --config.sweep.axes.batch_size=64,256.")
@@ -73,8 +71,8 @@ def sweep(
     _check_search(points[0])
     if not dry_run:
         _check_data(first)
-    ledger, cells = Ledger(workdir, is_shared=int(match[2]) > 1), cells_of(points)
-    own = _share(cells, int(match[1]), int(match[2]))
+    ledger, cells = Ledger(workdir, is_shared=share.count > 1), cells_of(points)
+    own = _share(cells, share.number, share.count)
     if dry_run:
         wanted = {point for cell in own for point in cell.plan(ledger.result).points}
         return SweepResult([row | ledger.cost(p) for p, row in _rows(ledger, cells).items() if p in wanted], None)

@@ -32,12 +32,21 @@ class Script(NamedTuple):
     ids: Ids
     first: Integer[Array, " batch"]
     stop: Integer[Array, " batch"]
+    # The most tokens that a row can have scored.
+    longest: int
 
     @property
     def targets(self) -> Ids:
         """-1 where nothing is scored."""
         positions = jnp.arange(self.ids.shape[1])
         return jnp.where((positions >= self.first[:, None]) & (positions < self.stop[:, None]), self.ids, -1)
+
+
+def scored(script: Script, logits: Logits) -> tuple[Logits, Ids]:
+    """The logits and targets from `first` on, so that none are computed for what is given."""
+    positions = script.first[:, None] + jnp.arange(script.longest)
+    features = jnp.take_along_axis(logits.features, positions[..., None], axis=1)
+    return logits._replace(features=features), jnp.take_along_axis(script.targets, positions, axis=1)
 
 
 def _lengths(tower: CaptionerTower, ids: Ids) -> Integer[Array, " batch"]:
@@ -50,7 +59,7 @@ def _coordinate_ids(tower: CaptionerTower, boxes: Float[Array, "batch 4"]) -> Id
 
 
 def caption_script(tower: CaptionerTower, captions: Ids) -> Script:
-    return Script(Start.CAPTION, captions, jnp.zeros(len(captions), int), _lengths(tower, captions))
+    return Script(Start.CAPTION, captions, jnp.zeros(len(captions), int), _lengths(tower, captions), captions.shape[1])
 
 
 def box_script(tower: CaptionerTower, phrases: Ids, boxes: Float[Array, "batch 4"]) -> Script:
@@ -58,12 +67,12 @@ def box_script(tower: CaptionerTower, phrases: Ids, boxes: Float[Array, "batch 4
     lengths, padded = _lengths(tower, phrases), jnp.pad(phrases, ((0, 0), (0, 4)))
     past = jnp.arange(padded.shape[1]) - lengths[:, None]
     coordinates = jnp.take_along_axis(_coordinate_ids(tower, boxes), jnp.clip(past, 0, 3), axis=1)
-    return Script(Start.BOX, jnp.where(past < 0, padded, coordinates), lengths, lengths + 4)
+    return Script(Start.BOX, jnp.where(past < 0, padded, coordinates), lengths, lengths + 4, 4)
 
 
 def phrase_script(tower: CaptionerTower, phrases: Ids, boxes: Float[Array, "batch 4"]) -> Script:
     ids = jnp.concatenate([_coordinate_ids(tower, boxes), phrases], axis=1)
-    return Script(Start.PHRASE, ids, jnp.full(len(ids), 4), 4 + _lengths(tower, phrases))
+    return Script(Start.PHRASE, ids, jnp.full(len(ids), 4), 4 + _lengths(tower, phrases), phrases.shape[1])
 
 
 class Captioner(nn.Module):

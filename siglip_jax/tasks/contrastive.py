@@ -34,6 +34,7 @@ from siglip_jax.models.dual_encoder import DualEncoder
 from siglip_jax.models.layers import fold_keys
 from siglip_jax.models.towers import unit_length
 from siglip_jax.storage.description import Description
+from siglip_jax.storage.huggingface.repository import is_hub_id
 from siglip_jax.storage.models import open_model
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.storage.stored_model import StoredModel
@@ -71,7 +72,9 @@ class Contrastive(Task):
             self.description = origin.resumed.read_description()
             self.tokenizer = origin.resumed.read_tokenizer(self.description)
             return
-        self.tokenizer = blueprint.given_tokenizer(config, self._start) if "text" in towers else None
+        # A plan needs only the vocabulary's size, and should not wait for a download to learn it.
+        is_known = not origin.data and config.model.text.vocab_size and is_hub_id(config.tokenizer or "")
+        self.tokenizer = blueprint.given_tokenizer(config, self._start) if "text" in towers and not is_known else None
         self.description = blueprint.describe(config, self._start, towers, self.tokenizer, origin.embedding_dim)
         if origin.data and not self.description.architecture.image:
             maker = (origin.data.parts[0].source.embedding_model or {}).get("image_fingerprint")

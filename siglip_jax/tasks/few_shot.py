@@ -95,7 +95,7 @@ def fit_moves(
     scale: float,
     penalty: float = PENALTY,
 ) -> Float[np.ndarray, "classes dim"]:
-    """What to add to each class before it is made unit length again. The more images, the further they can pull it."""
+    """What to add to each class's unit vector. The more images, the further they can pull it."""
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         moved = classes + flat.reshape(classes.shape) / scale
@@ -112,7 +112,7 @@ def fit_moves(
     found = scipy.optimize.minimize(
         loss_and_gradient, np.zeros(classes.size), jac=True, method="L-BFGS-B", options={"maxiter": 200}
     )
-    return found.x.reshape(classes.shape) / scale
+    return unit_vectors(classes + found.x.reshape(classes.shape) / scale) - classes
 
 
 def _least_change(

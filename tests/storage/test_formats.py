@@ -1,7 +1,8 @@
 """What earlier releases stored.
 
 Each archive holds a run and an embedding file. Commit 1307bec wrote format_1.tar.gz, and 9555180 wrote format_2.tar.gz,
-whose run holds a quarter of its data out. The digests of `released_readings` are also from 9555180.
+whose run holds a quarter of its data out. format_3.tar.gz is from 3c057fa, and has frozen layers.
+The digests of `released_readings` are also from 9555180.
 """
 
 import json
@@ -17,7 +18,7 @@ from tests.samples import read_jsonl
 from tests.storage import released_readings
 
 
-@pytest.mark.parametrize(("version", "logits"), [(1, [-2.574766, -2.998351]), (2, [-8.510007, -8.936774])])
+@pytest.mark.parametrize(("version", "logits"), [(1, [-2.574766, -2.998351]), (2, [-8.510007, -8.936774]), (3, [-7.502673, -5.004175])])
 def test_a_released_run_loads_searches_and_resumes(pairs, tmp_path, version, logits):
     with tarfile.open(Path(__file__).with_name(f"format_{version}.tar.gz")) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -32,7 +33,7 @@ def test_a_released_run_loads_searches_and_resumes(pairs, tmp_path, version, log
 
     config, rows = json.loads((run / "config.json").read_text()), read_jsonl(run / "metrics.jsonl")
     assert config.pop("format_version") == version
-    del config["data_fingerprint"]
+    config = {name: value for name, value in config.items() if name in siglip_jax.default_config()}
     data = {"data.train": str(pairs / "train.jsonl"), "data.eval": config["data"]["eval"] and str(pairs / "test.jsonl")}
     for _ in range(2):  # The first resume rewrites config.json in today's format.
         shutil.rmtree(run / "checkpoints/4")

@@ -24,6 +24,7 @@ from siglip_jax.data.records import (
     missing_field,
     short_hash,
 )
+from siglip_jax.data.regions import as_boxes
 from siglip_jax.data.sources import splits
 from siglip_jax.data.sources.shard_index import index_shards, listing_digest, map_shards
 from siglip_jax.data.sources.table import ROLES, Table, collect_rows
@@ -236,7 +237,13 @@ class ParquetSource(ShardedSource):
                 elif isinstance(image, dict):
                     image = image.get("bytes")
                 texts = as_texts(row.get("caption")), as_text(row.get("label")), as_text(row.get("group"))
-                yield Record(name, b"" if image is None else image, *texts, checksum=row.get("checksum"))
+                yield Record(
+                    name,
+                    b"" if image is None else image,
+                    *texts,
+                    checksum=row.get("checksum"),
+                    boxes=as_boxes(row.get("boxes")),
+                )
             except BrokenExample as error:
                 yield Record(name, problem=str(error))
 

@@ -14,6 +14,7 @@ from siglip_jax import files
 from siglip_jax.data.images import BrokenExample, decode
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import ListedSource, Record, as_text, as_texts, match_fields, short_hash
+from siglip_jax.data.regions import as_boxes
 from siglip_jax.errors import UserError
 
 _NAME = "the Python data set"
@@ -38,7 +39,9 @@ class PythonRows(ListedSource):
         numbers = np.unique(np.linspace(0, self.size - 1, _SAMPLE).astype(int)).tolist()
         sample = [row for row in map(self._row, numbers) if isinstance(row, Mapping)]
         self.fields = tuple(dict.fromkeys(str(name) for row in sample for name in row))
-        self._names = match_fields(self.location, self.fields, ("image", "embedding", "caption", "label", "group"))
+        self._names = match_fields(
+            self.location, self.fields, ("image", "embedding", "caption", "label", "group", "boxes")
+        )
         self._image = self._names.get("embedding") or self._names.get("image")
         if not self._image:
             raise UserError(f'Each row of {_NAME} needs an "image". Found: {", ".join(self.fields) or "none"}.')
@@ -87,6 +90,7 @@ class PythonRows(ListedSource):
                 as_texts(caption),
                 as_text(label),
                 as_text(group),
+                boxes=as_boxes(row.get(self._names.get("boxes", ""))),
                 extras={key: value for key, value in extras.items() if value is not None},
             )
         except BrokenExample as error:

@@ -18,10 +18,11 @@ from siglip_jax import files
 from siglip_jax.data.images import BrokenExample
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import ListedSource, Record, as_text, as_texts, short_hash
+from siglip_jax.data.regions import as_boxes
 from siglip_jax.data.sources import splits
 from siglip_jax.errors import UserError
 
-ROLES = ("image", "caption", "label", "group", "split")
+ROLES = ("image", "caption", "label", "group", "split", "boxes")
 _SCHEMA = pa.schema([(role, pa.large_string()) for role in ROLES])
 
 
@@ -87,7 +88,7 @@ def collect_rows(path: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> pa
             if "\\" in image or "./" in image:
                 image = image if files.is_remote(image) else posixpath.normpath(image.replace("\\", "/"))
             for caption in captions or (None,):
-                yield image, *map(_plain, (caption, label, group, split))
+                yield image, *map(_plain, (caption, label, group, split)), next(iter(as_boxes(row.get("boxes"))), None)
 
     flat, batches = iter(flatten()), []
     while chunk := list(itertools.islice(flat, 16_384)):
@@ -134,7 +135,7 @@ class TableSource(ListedSource):
             self.declares_classes = bool(tables[0].classes)
             self.classes = tables[0].classes or tuple(sorted(pc.unique(rows["label"]).drop_null().to_pylist()))
         contents = hashlib.sha256(self._starts.data)
-        for column in (self._names, *self._columns.values()):
+        for column in (self._names, *(own for role, own in self._columns.items() if role != "boxes")):
             _, offsets, text = column.buffers()
             contents.update(pc.binary_length(column).fill_null(-1).to_numpy())
             contents.update(text[: np.frombuffer(offsets, np.int64)[len(column)]])
@@ -185,6 +186,7 @@ class TableSource(ListedSource):
             tuple(values.get("caption", ())),
             label=labels[0] if labels else None,
             group=next(iter(values.get("group", ())), None),
+            boxes=tuple(dict.fromkeys(values.get("boxes", ()))),
             problem=f"has several labels ({', '.join(labels)})" if len(labels) > 1 and not self.has_captions else None,
         )
 

@@ -31,8 +31,8 @@ def _find(location: Location) -> tuple[Any, str]:
         head, colon, tail = name.partition("[")[0].rpartition(":")
         if colon and tail[:1].isalpha():
             name, split = head, name[len(head) + 1 :]
-    if name == twemoji.Twemoji.name:
-        return twemoji.prepared(), split
+    if name in twemoji.BUILDERS:
+        return twemoji.prepared(name), split
     if epath.Path(name, "dataset_info.json").exists():
         return tfds.builder_from_directory(name), split
     try:

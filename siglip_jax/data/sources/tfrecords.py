@@ -14,10 +14,11 @@ from siglip_jax import files
 from siglip_jax.data.images import BrokenExample
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import Record, ShardedSource, as_text, as_texts, match_fields
+from siglip_jax.data.regions import as_boxes
 from siglip_jax.data.sources.shard_index import index_shards, listing_digest, stated_count, stats_files
 from siglip_jax.errors import UserError
 
-FEATURE_ROLES = ("image", "caption", "label", "group")
+FEATURE_ROLES = ("image", "caption", "label", "group", "boxes")
 _MAX_RECORD_BYTES = 2**30
 # A TFRecord is a length and its checksum, the payload, and the payload's checksum.
 _FRAME_HEAD, _FRAME_TAIL = struct.Struct("<QI"), 4
@@ -55,7 +56,9 @@ def read_examples(
             stored = tf_example_pb2.Example.FromString(payload).features.feature
             row = {role: values(role, stored[key]) for role, key in keys.items()}
             texts = as_texts(row.get("caption")), as_text(row.get("label")), as_text(row.get("group"))
-            yield Record(name, next(iter(row["image"]), b""), *texts)
+            yield Record(
+                name, next(iter(row["image"]), b""), *texts, boxes=sum(map(as_boxes, row.get("boxes", ())), ())
+            )
         except (DecodeError, BrokenExample) as error:
             yield Record(name, problem=f"the record cannot be read ({error})")
 

@@ -15,6 +15,7 @@ from siglip_jax import files, text
 from siglip_jax.data import images
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import Record, ShardedSource, as_text, as_texts, caption_lines, json_fields
+from siglip_jax.data.regions import as_boxes
 from siglip_jax.data.sources.listing import SYSTEM_FOLDER
 from siglip_jax.data.sources.shard_index import index_shards, listed_counts, listing_digest, stated_count, stats_files
 from siglip_jax.errors import UserError
@@ -202,9 +203,11 @@ class TarSource(ShardedSource):
                 problem = "has no image; a sample's files must be neighbours, as `tar --sort=name` puts them"
             else:
                 name, problem = f"{name}.{text.readable_name(field)}", None
-            caption, label, group = map(self._values(members).get, ("caption", "label", "group"))
+            caption, label, group, boxes = map(self._values(members).get, ("caption", "label", "group", "boxes"))
             image = members.get(field or "", b"")
-            return Record(name, image, as_texts(caption), as_text(label), as_text(group), problem)
+            return Record(
+                name, image, as_texts(caption), as_text(label), as_text(group), problem, boxes=as_boxes(boxes)
+            )
         except _Ambiguous as error:
             raise UserError(str(error)) from None
         except UserError as error:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from siglip_jax.config.siglip2 import Siglip2Config
 from siglip_jax.losses.cross_entropy import token_losses
 from siglip_jax.models.architecture import CaptionerTower
-from siglip_jax.models.captioner import Script, box_script, caption_script, phrase_script
+from siglip_jax.models.captioner import Script, box_script, caption_script, phrase_script, scored
 from siglip_jax.patches import real_tokens
 from siglip_jax.training.hooks import Batch, Context, ExampleTerm
 
@@ -30,7 +30,7 @@ def _mean_losses(
         pixels = jnp.take_along_axis(pixels, context.batch["image_patches"][..., None], axis=1)
     decoder = context.module.bind({"params": context.params}).captioner
     logits = decoder(script.ids, tokens, real_tokens(pixels, tokens.shape[1]), start=script.start, parallel=parallel)
-    return token_losses(logits, script.targets, mesh=context.compute.mesh).sum(axis=1) / (script.stop - script.first)
+    return token_losses(*scored(script, logits), mesh=context.compute.mesh).sum(axis=1) / (script.stop - script.first)
 
 
 def _has_box(batch: Batch) -> Bool[Array, " batch"]:

@@ -27,7 +27,7 @@ class Regions:
 
     def __call__(self, position: int, draw: Draw, record: Record) -> dict[str, np.ndarray]:
         try:
-            regions = read_regions(getattr(record, "boxes", None))
+            regions = read_regions(record.boxes)
         except BrokenExample as error:
             raise BrokenExample(f"{record.name}: {error}") from None
         choice = generator(self.seed, Chance.REGION, position).integers(len(regions)) if len(regions) > 1 else 0

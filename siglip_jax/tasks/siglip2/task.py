@@ -28,10 +28,6 @@ _SAMPLED_RECORDS = 256
 _PHRASE_TOKENS = 16
 
 
-def _boxes(record: Any) -> Any:
-    return getattr(record, "boxes", None)
-
-
 class Siglip2(ImageText):
     reads_settings = (*ImageText.reads_settings, "siglip2")
 
@@ -56,7 +52,7 @@ class Siglip2(ImageText):
             for part in (origin.data.parts if origin.data else ())
             for record in sample(part.source, _SAMPLED_RECORDS)
         )
-        has_boxes = bool(settings.box_weight) and (not origin.data or any(_boxes(record) for record in records))
+        has_boxes = bool(settings.box_weight) and (not origin.data or any(record.boxes for record in records))
         if not (settings.caption_weight or has_boxes):
             return None
         moves = augment.min_crop_area < 1 or augment.flip or augment.rotation or augment.shear or augment.translation

@@ -1,0 +1,71 @@
+"""NaFlex against squashing, with the same model and number of tokens, on rendered lines of text.
+
+python -m benchmarks.naflex OUT [--examples N] [--seeds 3]
+
+A line is an emoji's name, drawn in Pillow's own font. The held-out lines are of the held-out emoji.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image, ImageDraw, ImageFont
+
+import siglip_jax
+from benchmarks.measuring import print_table
+from siglip_jax.allocator import reuse_freed_memory
+from siglip_jax.data.sources import open_source
+from tests.samples import encoded
+
+# Both have 16 tokens of 8 x 8 pixels.
+RUNS = {"squashed to 32 x 32": {}, "NaFlex, 16 patches": {"model.image.max_patches": 16}}
+
+
+def write_lines(split: str, path: Path) -> list[float]:
+    """Returns each picture's aspect ratio."""
+    font, names = ImageFont.load_default(20), [record.captions[0] for record in open_source(f"tfds:twemoji:{split}")]
+    pictures = [Image.new("L", (round(font.getlength(name)) + 4, 24), "white") for name in names]
+    for picture, name in zip(pictures, names, strict=True):
+        ImageDraw.Draw(picture).text((2, 0), name, font=font)
+    pq.write_table(pa.table({"image": list(map(encoded, pictures)), "caption": names}), path)
+    return [picture.width / picture.height for picture in pictures]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--examples", type=int, default=25_600)
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    reuse_freed_memory()
+    args.out.mkdir(parents=True)
+    data = {"data.train": args.out / "train.parquet", "data.eval": args.out / "test.parquet"}
+    write_lines("train", data["data.train"])
+    print("Aspect ratios: least, median, most", np.percentile(write_lines("test", data["data.eval"]), (0, 50, 100)))
+    common = {field: str(path) for field, path in data.items()} | {"total_examples": args.examples, "eval.every": None}
+    table = []
+    for number, (name, settings) in enumerate(RUNS.items()):
+        recalls, seconds = [], []
+        for seed in range(args.seeds):
+            stamps: list[float] = []
+            stamp = [lambda _, stamps=stamps: stamps.append(time.process_time())]
+            scores = siglip_jax.train(
+                "emoji",
+                args.out / f"{number}-{seed}",
+                common | settings | {"seed": seed, "log_every": 1},
+                callbacks=stamp,
+            ).scores
+            recalls.append(statistics.fmean(value for key, value in scores.items() if key.endswith("@1")))
+            seconds.append(stamps[-2] - stamps[0])
+        table.append(
+            (name, f"{np.mean(recalls):.3f}", " ".join(f"{own:.3f}" for own in recalls), f"{np.mean(seconds):.1f}")
+        )
+    print_table(("pictures", "R@1", "by seed", "processor seconds in the steps"), table)
+
+
+if __name__ == "__main__":
+    main()
