@@ -15,6 +15,7 @@ import numpy as np
 
 from siglip_jax import files, text
 from siglip_jax.data.checksums import Checksums, checksum_files
+from siglip_jax.data.conversations import Turn
 from siglip_jax.data.images import BrokenExample, decode, read_image_file
 from siglip_jax.data.location import Location, canonical_field
 from siglip_jax.errors import UserError
@@ -43,6 +44,18 @@ class Record:
     checksum: bytes | None = None
     # The other numbers and arrays in a row of a Python data set.
     extras: Mapping[str, np.ndarray] | None = None
+    # A conversation, which may be about several pictures, or about none.
+    turns: tuple[Turn, ...] = ()
+    more_images: tuple[bytes | str, ...] = ()
+
+    @property
+    def is_text_only(self) -> bool:
+        return bool(self.turns) and all(len(turn.pieces) == 1 for turn in self.turns)
+
+    def pictures(self) -> list[bytes | np.ndarray]:
+        """The content of each."""
+        more = (read_image_file(own) if isinstance(own, str) else own for own in self.more_images)
+        return [] if self.is_text_only else [self.content(), *more]
 
     def loaded(self) -> "Record":
         """With its file read, so that further uses do not read it again."""
@@ -50,19 +63,25 @@ class Record:
 
     def picture_key(self) -> bytes:
         """Equal for copies of a picture, whatever their names."""
+        if self.is_text_only:
+            return short_hash(ascii(self.turns).encode())
         content = self.content()
         return self.checksum or short_hash(content if isinstance(content, bytes) else content.tobytes())
 
     def content(self) -> bytes | np.ndarray:
         if self.problem:
             raise BrokenExample(f"{self.name}: {self.problem}")
+        if self.is_text_only:
+            raise BrokenExample(f"{self.name}: has no image")
         return read_image_file(self.image) if isinstance(self.image, str) else self.image
 
     def checked_content(self) -> bytes | np.ndarray:
-        """The same, once it has been decoded on trial."""
-        if isinstance(content := self.content(), bytes):
-            decode(content, self.name, at_least=1, then=lambda picture: picture.size)
-        return content
+        """The same, once all pictures have been decoded on trial. It is empty for a conversation without any."""
+        pictures = self.pictures()
+        for content in pictures:
+            if isinstance(content, bytes):
+                decode(content, self.name, at_least=1, then=lambda picture: picture.size)
+        return next(iter(pictures), b"")
 
 
 class Source(abc.ABC):
@@ -79,6 +98,7 @@ class Source(abc.ABC):
     fields: tuple[str, ...] = ()
     has_captions: bool = False
     has_labels: bool = False
+    has_conversations: bool = False
     # All labels, where they are known without a scan; in the data's own order, if it declares one.
     classes: tuple[str, ...] = ()
     declares_classes: bool = False
@@ -130,6 +150,11 @@ class Source(abc.ABC):
         return files.digest(self.contents, self.size, sorted(options.items()))
 
     def missing(self, role: str) -> UserError:
+        if self.has_conversations:
+            return UserError(
+                f"{self.location.where} holds conversations, and no {role}s. The config finetune_vlm trains on "
+                f"conversations. To use a field as the {role}, end DATA with #{role}=NAME."
+            )
         return missing_field(self.location, role, self.fields)
 
 
@@ -198,7 +223,7 @@ def find_problems(records: Iterable[Record], role: str | None = None) -> list[st
             record.checked_content()
         except BrokenExample as error:
             return str(error)
-        if role and not (record.captions if role == "caption" else record.label):
+        if role and not record.turns and not (record.captions if role == "caption" else record.label):
             return f"{record.name}: has no {role}"
         return None
 

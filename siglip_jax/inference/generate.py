@@ -1,15 +1,57 @@
-"""`siglip generate`."""
+"""`siglip generate`, for any model that writes text."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
-from siglip_jax.inference.loading import as_vlm
+from jax.sharding import Mesh
+
+from siglip_jax.data.conversations import Messages
+from siglip_jax.inference.loading import as_model, opened
 from siglip_jax.inference.vlm import Answer, Images, Sampling
-from siglip_jax.storage.models import ModelLike
+from siglip_jax.storage.models import ModelLike, check_family
+
+
+@runtime_checkable
+class Generator(Protocol):
+    """A loaded model that writes text. The options are `crops` and the fields of `Sampling`."""
+
+    @property
+    def reference(self) -> str | None: ...
+
+    @property
+    def mesh(self) -> Mesh: ...
+
+    def generate(self, images: Images, prompt: Any = None, **options: Any) -> list[Answer]: ...
+
+    def generate_batch(self, images: Sequence[Images], prompts: Any, **options: Any) -> list[list[Answer]]: ...
+
+
+def sampling_in(options: dict[str, Any]) -> Sampling:
+    """Refuses a mistake before any weights are read."""
+    return Sampling(**{own.name: options[own.name] for own in dataclasses.fields(Sampling) if own.name in options})
+
+
+def as_generator(model: ModelLike, dtype: str = "auto") -> Generator:
+    found = opened(model)
+    # A dual encoder is the usual mistake, and its weights need not be read to say so.
+    loaded = found if found.description.family == "dual_encoder" else as_model(found, dtype=dtype)
+    if not isinstance(loaded, Generator):
+        check_family(loaded, "vlm")
+    assert isinstance(loaded, Generator)
+    return loaded
 
 
 def generate(
-    model: ModelLike, images: Images, prompt: str | None = None, *, crops: bool | None = None, **sampling: Any
+    model: ModelLike,
+    images: Images,
+    prompt: Messages | None = None,
+    *,
+    crops: bool | None = None,
+    dtype: str = "auto",
+    **options: Any,
 ) -> list[Answer]:
-    """A vision-language model's answer, or one for each sample. The keywords are the fields of `Sampling`."""
-    Sampling(**sampling)  # A mistake is refused before the weights are read.
-    return as_vlm(model).generate(images, prompt, crops=crops, **sampling)
+    """A model's answer to a question or a conversation, or one for each sample. The options are those of `Sampling`."""
+    sampling_in(options)
+    options |= {} if crops is None else {"crops": crops}
+    return as_generator(model, dtype).generate(images, prompt=prompt, **options)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,21 +14,25 @@ from jaxtyping import Float
 
 from siglip_jax import sharding
 from siglip_jax.data.chat import Chat, Prompt
+from siglip_jax.data.conversations import Messages
 from siglip_jax.data.images import ImageLike, Preprocessing, as_image_list, decode
+from siglip_jax.data.sampling import chunks
 from siglip_jax.data.views import View, cut_views
 from siglip_jax.errors import UserError
 from siglip_jax.inference.model import Model, unit_vectors
 from siglip_jax.inference.passes import in_passes
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.language import generation
-from siglip_jax.models.language.masks import Positions
+from siglip_jax.models.language.masks import Positions, positions_in
 from siglip_jax.models.language.vlm import Vlm
 from siglip_jax.trees import Tree
 
 Images = Iterable[ImageLike] | ImageLike
-MAX_SAMPLES = 1024
+MAX_SAMPLES, SEEDS = 1024, 2**31
 # Lengths are rounded up to a multiple of this, so that similar prompts share a compiled program.
 _LENGTH_STEP = 64
+# The most that one device decodes at once: answers, and tokens in their caches. A prompt's samples stay together.
+_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 32, 8192
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +52,7 @@ class Sampling:
             (0 <= self.temperature < math.inf, "The temperature is 0 or more"),
             (0 < self.top_p <= 1, "top_p is above 0 and at most 1"),
             (1 <= self.samples <= MAX_SAMPLES, f"The number of samples is from 1 to {MAX_SAMPLES:,}"),
-            (0 <= self.seed < 2**31, "The seed is from 0 to 2,147,483,647"),
+            (0 <= self.seed < SEEDS, "The seed is from 0 to 2,147,483,647"),
             (self.samples == 1 or self.temperature, "At temperature 0 all samples would be the same. Raise it"),
         ):
             if not is_valid:
@@ -103,11 +108,9 @@ class VisionLanguageModel(Model):
         crops = cropping.by_default if crops is None else crops
         return cut_views(decode(image, name), self.preprocessing, cropping, crops=crops)
 
-    def prepare(self, images: Images, prompt: str | None = None, *, crops: bool | None = None) -> Prompt:
+    def prepare(self, images: Images, prompt: Messages | None = None, *, crops: bool | None = None) -> Prompt:
         """The sequence that the model reads. Pictures go where `prompt` says `<image>`, or else before it."""
         architecture = self.description.architecture
-        if not isinstance(prompt, str | None):
-            raise UserError(f"A prompt must be a string, not {prompt!r}.")
         views = [self.views(image, crops=crops) for image in as_image_list(images)]
         text = self.chat.format.default_prompt if prompt is None else prompt
         prepared = self.chat.prompt(text, views, architecture.tokens_per_view)
@@ -137,18 +140,25 @@ class VisionLanguageModel(Model):
         for batch in in_passes(tower, items, lambda chunk: np.stack(list(map(to_pixels, chunk))), self.mesh, rows):
             yield from batch
 
+    def view_features(self, prompts: Sequence[Prompt]) -> Float[np.ndarray, "prompts views tokens width"]:
+        """Each row's views are padded with zeros."""
+        shape = len(prompts), max(len(prompt.views) for prompt in prompts), *self.description.architecture.feature_shape
+        views = {(row, number): view for row, prompt in enumerate(prompts) for number, view in enumerate(prompt.views)}
+        features = np.zeros(shape, np.float32)
+        for index, tokens in zip(views, self.features(views.values(), lambda view: view.pixels), strict=True):
+            features[index] = tokens
+        return features
+
     def _inputs(self, prompts: Sequence[Prompt]) -> tuple[np.ndarray, Positions, Any]:
-        """Sequences are padded on the left, and each row's views with zeros."""
+        """Sequences are padded on the left."""
         length = _rounded_up(max(len(prompt.ids) for prompt in prompts))
         ids, position, view = np.full((3, len(prompts), length), -1, np.int32)
-        shape = len(prompts), max(len(prompt.views) for prompt in prompts), *self.description.architecture.feature_shape
-        features = np.zeros(shape, np.float32)
         for row, prompt in enumerate(prompts):
             own = np.s_[row, length - len(prompt.ids) :]
             ids[own], position[own], view[own] = prompt.ids, range(len(prompt.ids)), prompt.view
-            for number, tokens in enumerate(self.features(prompt.views, lambda view: view.pixels)):
-                features[row, number] = tokens
-        return ids, Positions(position, view), features if features.size else None
+        prefix, features = np.array([[prompt.prefix] for prompt in prompts]), self.view_features(prompts)
+        positions = positions_in(self.description.architecture, position, view, prefix)
+        return ids, positions, features if features.size else None
 
     def logits(self, prompts: Sequence[Prompt]) -> list[Float[np.ndarray, "tokens vocabulary"]]:
         """The scores of the next token at every position of each prepared prompt, from one padded batch."""
@@ -159,7 +169,7 @@ class VisionLanguageModel(Model):
         """The projector's output for each view."""
         if not prompt.views:
             raise UserError("The prompt has no image.")
-        return np.asarray(self._bound.project(jnp.asarray(self._inputs([prompt])[2])))[0]
+        return np.asarray(self._bound.project(jnp.asarray(self.view_features([prompt]))))[0]
 
     def distances(self, prompt: Prompt, words: Sequence[str]) -> Float[np.ndarray, "words views tokens"]:
         """One less the cosine, between each projected image token and the mean embedding of each word's tokens."""
@@ -173,38 +183,85 @@ class VisionLanguageModel(Model):
         return 1 - np.einsum("wd,vtd->wvt", unit_vectors(vectors), unit_vectors(self.projected(prompt)))
 
     def generate(
-        self, images: Images, prompt: str | None = None, *, crops: bool | None = None, **sampling: Any
+        self, images: Images, prompt: Messages | None = None, *, crops: bool | None = None, **sampling: Any
     ) -> list[Answer]:
-        """One answer for each sample. The keywords are the fields of `Sampling`."""
-        settings = Sampling(**sampling)
-        return self.answer(self.read(self.prepare(images, prompt, crops=crops)), settings)
+        """One answer for each sample. The keywords are the fields of `Sampling`.
 
-    def read(self, prompt: Prompt) -> generation.Prefilled:
-        return generation.prefill(self.module, self.params, *self._inputs([prompt]))
+        `prompt` is a question, or a conversation that ends with one: a list of {"role": ..., "content": ...}.
+        """
+        return self.generate_batch([images], [prompt], crops=crops, **sampling)[0]
 
-    def answer(self, prompt: generation.Prefilled, sampling: Sampling) -> list[Answer]:
-        length = int(np.asarray(prompt.positions.position).max()) + 1
-        limit = min(sampling.max_new_tokens, self.description.architecture.decoder.context_length - length)
-        stop_ids = self.chat.format.stop_ids
+    def generate_batch(
+        self,
+        images: Sequence[Images],
+        prompts: Sequence[Messages | None] | str | None = None,
+        *,
+        crops: bool | None = None,
+        **sampling: Any,
+    ) -> list[list[Answer]]:
+        """Item i is what `generate` gives for `images[i]` and `prompts[i]`, with the seed plus i.
+
+        One string is the prompt of all.
+        """
+        settings, images = Sampling(**sampling), list(as_image_list(images))
+        each = [prompts] * len(images) if isinstance(prompts, str | None) else list(prompts)
+        if len(each) != len(images):
+            raise UserError(f"There are {len(each)} prompts for {len(images)} lists of images. Give one for each.")
+        answers: list[list[Answer]] = []
+        prepared = (self.prepare(*request, crops=crops) for request in zip(images, each, strict=True))
+        for batch in self._batches(prepared, settings):
+            seeded = dataclasses.replace(settings, seed=(settings.seed + len(answers)) % SEEDS)
+            answers += itertools.islice(chunks(self.answer(self.read(*batch), seeded), settings.samples), len(batch))
+            self.between_batches()
+        return answers
+
+    def _batches(self, prompts: Iterable[Prompt], sampling: Sampling) -> Iterator[list[Prompt]]:
+        batch: list[Prompt] = []
+        for prompt in prompts:
+            rows = self._padded_count(len(batch) + 1) * sampling.samples / self.mesh.size
+            length = max(len(own.ids) for own in (*batch, prompt)) + sampling.max_new_tokens
+            if len(batch) >= self.mesh.size and (rows > _ROWS_AT_ONCE or rows * length > _TOKENS_AT_ONCE):
+                yield batch
+                batch = []
+            batch.append(prompt)
+        if batch:
+            yield batch
+
+    def _padded_count(self, prompts: int) -> int:
+        """A power of two for each device, so that few programs are compiled. One prompt is not spread."""
+        return 1 if prompts == 1 else self.mesh.size * 2 ** (-(-prompts // self.mesh.size) - 1).bit_length()
+
+    def _module_for(self, rows: int) -> Any:
+        return self.module if rows == 1 else self.description.module(self.compute)
+
+    def read(self, *prompts: Prompt) -> generation.Prefilled:
+        """Rows that fill the batch repeat the last prompt."""
+        rows = self._padded_count(len(prompts))
+        ids, positions, features = jax.tree.map(
+            lambda own: own.take(range(rows), axis=0, mode="clip"), self._inputs(prompts)
+        )
+        read = generation.prefill(self._module_for(rows), self.params, ids, positions, features)
+        return read._replace(positions=positions)  # The host's own copy, which every host can read.
+
+    def answer(self, prompts: generation.Prefilled, sampling: Sampling) -> list[Answer]:
+        """The samples of each row in turn."""
+        lengths, stop_ids = prompts.positions.position[:, -1] + 1, self.chat.format.stop_ids
+        context = self.description.architecture.decoder.context_length
+        limits = np.minimum(min(sampling.max_new_tokens, context), context - lengths)
         rows = generation.continue_from(
-            self.module,
+            self._module_for(len(lengths)),
             self.params,
-            prompt,
-            np.int32(sampling.seed),
-            np.int32(limit),
-            rows=sampling.samples,
+            prompts,
+            np.int32((sampling.seed + np.arange(len(lengths))) % SEEDS),
+            limits,
+            samples=sampling.samples,
             sampler=generation.Sampler(sampling.temperature, sampling.top_k, sampling.top_p),
             stop_ids=stop_ids,
-            capacity=_rounded_up(limit),
+            capacity=_rounded_up(int(limits.max())),
             placement=sharding.replicated(self.mesh),
         )
         answers = [row[row >= 0].tolist() for row in np.asarray(rows)]
         return [
-            Answer(
-                self.chat.decode([t for t in ids if t not in stop_ids]).strip(),
-                ids,
-                ids[-1] in stop_ids,
-                length,
-            )
-            for ids in answers
+            Answer(self.chat.decode([t for t in ids if t not in stop_ids]).strip(), ids, ids[-1] in stop_ids, length)
+            for ids, length in zip(answers, lengths.repeat(sampling.samples).tolist(), strict=True)
         ]

@@ -10,12 +10,13 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Rectangle
 
 from siglip_jax import files, plotting
-from siglip_jax.data.chat import IMAGE_MARK, Prompt
+from siglip_jax.data.chat import Prompt
+from siglip_jax.data.conversations import IMAGE_MARK
 from siglip_jax.data.images import ImageLike, decode
 from siglip_jax.data.views import View
 from siglip_jax.inference.vlm import VisionLanguageModel
 from siglip_jax.models.language.architecture import VlmArchitecture
-from siglip_jax.models.language.masks import Positions, visible, visible_latents
+from siglip_jax.models.language.masks import positions_in, visible, visible_latents
 
 _MAX_WORDS, _COLUMNS, _MASK_SIDE, _TOP_INCHES = 12, 4, 2048, 5.2
 
@@ -104,7 +105,7 @@ def _draw_grid(axes: Any, view: View, architecture: VlmArchitecture) -> None:
 def _draw_mask(axes: Any, prompt: Prompt, architecture: VlmArchitecture) -> None:
     length, decoder, resampler = len(prompt.ids), architecture.decoder, architecture.projector.resampler
     shown = np.arange(0, length, math.ceil(length / _MASK_SIDE))
-    positions = Positions(shown, prompt.view[shown])
+    positions = positions_in(architecture, shown, prompt.view[shown], prompt.prefix)
     windows = [decoder.window] * bool(decoder.local_layers) + [None] * (len(decoder.local_layers) < decoder.depth)
     near, far = (
         np.asarray(visible(positions, positions, bidirectional=architecture.bidirectional, window=w))

@@ -11,6 +11,7 @@ from PIL import Image
 
 import siglip_jax
 from siglip_jax import trees
+from siglip_jax.data.conversations import read_example
 from siglip_jax.models import Compute
 from siglip_jax.models.language.architecture import Resampler
 from siglip_jax.models.language.flamingo import GatedLayer, PerceiverResampler
@@ -173,6 +174,70 @@ def test_llava(transformers, torch, tmp_path, tower, strategy, layer, text):
         num_additional_image_tokens=int(tower == "clip"),
     )
     assert_same_model(shaken(torch, transformers.LlavaForConditionalGeneration(config)), processor, tmp_path, 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        {"model_type": "gemma", "num_key_value_heads": 1, "hidden_act": "gelu"},
+        {"model_type": "gemma2", "query_pre_attn_scalar": 6, "sliding_window": 7}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ],
+    ids=["1", "2"],
+)
+def test_paligemma(transformers, torch, tmp_path, text):
+    pixels = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+    pixels.image_seq_length = 16
+    processor = transformers.PaliGemmaProcessor(pixels, fast_tokenizer(transformers, image_token="<image>"))
+    config = transformers.PaliGemmaConfig(
+        vision_config=TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        text_config=DECODER | {"head_dim": 16, "vocab_size": len(processor.tokenizer)} | text,
+        image_token_index=3,
+        projection_dim=48,
+    )
+    # Its other attention functions leave the cap out.
+    config._attn_implementation = "eager"
+    model = shaken(torch, transformers.PaliGemmaForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    ours, expected_ids = load(tmp_path), []
+    requests = [([WIDE, TALL], "detect red dot", "<loc0012><loc0900> red dot"), ([SQUARE], "caption en", "top left")]
+    for images, question, answer in requests:
+        said = {"images": [images], "text": "<image>" * len(images) + question, "return_tensors": "pt"}
+        turns = read_example([{"from": "human", "value": question}, {"from": "gpt", "value": answer}], len(images))
+        prompt, targets = ours.chat.sequence(turns, [ours.views(image) for image in images], 16)
+        inputs = processor(**said, suffix=answer)
+        np.testing.assert_array_equal(np.where(prompt.ids < 0, 3, prompt.ids), inputs["input_ids"][0, :-1])
+        np.testing.assert_array_equal(np.where(targets < 0, -100, targets), inputs.pop("labels")[0, 1:])
+        np.testing.assert_allclose(ours.logits([prompt])[0], model(**inputs).logits[0, :-1], atol=1e-4, rtol=0)
+        del (inputs := processor(**said))["labels"]
+        written = model.generate(**inputs, max_new_tokens=12, do_sample=False)
+        expected_ids.append(written[0, inputs["input_ids"].shape[1] :].tolist())
+    answers = ours.generate_batch(*list(zip(*requests, strict=True))[:2], max_new_tokens=12)
+    assert [answer.ids for (answer,) in answers] == expected_ids
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (
+            {"model_type": "gemma", "hidden_size": 2048, "intermediate_size": 16_384, "num_hidden_layers": 18}
+            | {"num_attention_heads": 8, "num_key_value_heads": 1},
+            2_923_466_480,
+        ),
+        ({"model_type": "gemma2"}, 3_032_242_416),
+    ],
+)
+def test_the_3b_paligemmas_have_as_many_parameters(transformers, torch, text, count):
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+    vision |= {"model_type": "siglip_vision_model", "patch_size": 14, "vision_use_head": False}
+    sparse = {"model_type": "paligemma", "text_config": text | {"vocab_size": 257_216}, "vision_config": vision}
+    sparse["projection_dim"] = text.get("hidden_size", 2304)
+    ours, config = read_architecture(sparse, ""), transformers.PaliGemmaConfig.from_dict(json.loads(json.dumps(sparse)))
+    assert ours == read_architecture(config.to_dict(), "")
+    with torch.device("meta"):
+        theirs = transformers.PaliGemmaForConditionalGeneration(config).num_parameters()
+    assert trees.count(Vlm(ours).shapes()) == theirs == count
 
 
 def test_the_4b_gemma3_has_the_same_shapes(transformers, torch):

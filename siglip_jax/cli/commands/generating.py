@@ -7,20 +7,51 @@ from argparse import Namespace
 from typing import Any
 
 import siglip_jax
-from siglip_jax.cli.arguments import Commands, positive
+from siglip_jax.cli.arguments import DATA, Commands, add_dtype, positive
 from siglip_jax.cli.output import Output
 
 
 def add_commands(command: Commands) -> None:
-    generate = command("generate", _generate, "Print a vision-language model's answer.", model=True)
+    summary = "Print a vision-language model's answer, or caption a data set."
+    generate = command("generate", _generate, summary, model=True)
+    generate.add_argument("data", nargs="?", metavar="DATA", help=f"images to caption: {DATA}")
+    generate.add_argument("--out", metavar="FILE.parquet", help="the table that takes the captions of DATA")
     generate.add_argument("--image", action="append", default=[], metavar="IMAGE", help="repeat it for several")
+    generate.add_argument("--conversation", metavar="JSON", help="a file of earlier turns, which --prompt continues")
     add_generation(generate, samples=1, temperature=0, max_new_tokens=128)
+    add_dtype(generate)
+
+
+def _with_conversation(options: dict[str, Any], path: str) -> dict[str, Any]:
+    from siglip_jax import text
+    from siglip_jax.data.sources.conversations import messages_in
+
+    document = text.parse_json(text.read_text(path), path, numbers_as_text=True)
+    if not isinstance(messages := messages_in(document) if isinstance(document, dict) else document, list):
+        raise siglip_jax.UserError(f'{path} is not a list of turns such as {{"role": "user", "content": "Who?"}}.')
+    return options | {"prompt": messages + [{"role": "user", "content": options.get("prompt")}] * ("prompt" in options)}
+
+
+def _caption(args: Namespace, options: dict[str, Any]) -> Output:
+    from siglip_jax.inference.captioning import caption
+
+    if not (args.data and args.out) or args.image:
+        raise siglip_jax.UserError("Give DATA with --out FILE.parquet, or else single pictures with --image.")
+    result = caption(args.model, args.data, args.out, **options)
+    notes = [f"{result.num_captions:,} captions of {result.num_images:,} images are in {result.path}"]
+    notes += [f"{result.num_unfinished:,} were cut off at --max-new-tokens"] * bool(result.num_unfinished)
+    notes += [f"{len(result.skipped):,} unreadable images were left out"] * bool(result.skipped)
+    return Output(dataclasses.asdict(result), "; ".join(notes))
 
 
 def _generate(args: Namespace) -> Output:
-    if not args.image and args.prompt is None:
+    options = generation_options(args) | {"dtype": args.dtype}
+    options = _with_conversation(options, args.conversation) if args.conversation else options
+    if args.data or args.out:
+        return _caption(args, options)
+    if not args.image and "prompt" not in options:
         raise siglip_jax.UserError("Give --image IMAGE, --prompt TEXT, or both.")
-    answers = siglip_jax.generate(args.model, args.image, **generation_options(args))
+    answers = siglip_jax.generate(args.model, args.image, **options)
     if not all(answer.finished for answer in answers):
         print("The answer was cut off at --max-new-tokens, or at the end of the context.", file=sys.stderr)
     fields = {"text": answers[0].text, "answers": [dataclasses.asdict(answer) for answer in answers]}

@@ -1,5 +1,6 @@
-"""JSON Lines, a JSON array of records, and COCO's and Karpathy's caption files."""
+"""JSON Lines, a JSON array of records or of conversations, and COCO's and Karpathy's caption files."""
 
+import itertools
 import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from siglip_jax import text
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import match_fields, missing_field
+from siglip_jax.data.sources.conversations import holds_conversations, read_conversations
 from siglip_jax.data.sources.table import ROLES, Table, collect_rows
 from siglip_jax.errors import UserError
 
@@ -23,6 +25,11 @@ def read_jsonl(location: Location, path: str) -> Table:
 
 
 def _read_records(location: Location, path: str, records: Iterable[tuple[str, Any]]) -> Table:
+    records = iter(records)
+    start = list(itertools.islice(records, 16))
+    records = itertools.chain(start, records)
+    if any(holds_conversations(location, row) for _, row in start):
+        return read_conversations(location, path, records)
     fields: dict[str, None] = {}
     matched: dict[tuple[str, ...], dict[str, str]] = {}
 

@@ -12,6 +12,7 @@ from siglip_jax.data import images
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import Source, names_images
 from siglip_jax.data.sources import folder, json_tables, parquet, splits, text_tables, webdataset
+from siglip_jax.data.sources.conversations import ConversationSource
 from siglip_jax.data.sources.listing import Listing
 from siglip_jax.data.sources.table import Table, TableSource
 from siglip_jax.errors import UserError
@@ -88,7 +89,9 @@ class Layout:
         readings = {name: found for name, found in readings.items() if found}
         wanted = self._location.options.get("format")
         if not readings and not wanted and parquets["ours"] and not self._tables(parquets["table"]):
-            # Our own embeddings are data only where there is nothing else.
+            # Our own embeddings and captions are data only where there is nothing else.
+            if parquet.holds_captioned_paths(parquets["ours"][0].path):
+                return self._open_tables(parquets["ours"])
             return self._open_shards("parquet", parquets["ours"])
         if wanted == "parquet":
             readings = {"parquet": parquets["data"] or parquets["ours"]}
@@ -154,6 +157,8 @@ class Layout:
         if file_type(path) == "json" and re.search(r'"(images|annotations)"\s*:\s*\[', start):
             return not posixpath.basename(path).startswith(("instances_", "person_keypoints_", "image_info_"))
         is_json = "json" in file_type(path)
+        if is_json and re.search(r'"conversations"\s*:\s*\[', start):
+            return True
         cells = re.findall(r'"([^"]*)"\s*:', start) if is_json else re.split(r'[,\t;|"\r\n]', start[:8192])
         return bool(text_tables.TOKEN_LINE.match(start)) or any(names_images(self._location, cell) for cell in cells)
 
@@ -216,7 +221,11 @@ class Layout:
             )
         is_imagefolder = _marking(tables[0]) == "a Hugging Face imagefolder"
         read = [TABLE_READERS[file_type(file.path)](self._location, file.path) for file in tables]
-        source = TableSource(self._location, read, has_split_folders=is_imagefolder)
+        source: TableSource
+        if any(table.holds_conversations for table in read):
+            source = ConversationSource(self._location, read)
+        else:
+            source = TableSource(self._location, read, has_split_folders=is_imagefolder)
         source.layout = str(_marking(tables[0])) if is_imagefolder else source.layout
         if len(self._paths) > 1 and not is_imagefolder:
             source.layout += f" ({posixpath.basename(tables[0].path)}{', and more' * (len(tables) > 1)})"
@@ -245,7 +254,7 @@ class Layout:
                 listed = self._open_tables(tables)
             except UserError:
                 return told(source)
-            if listed.size == source.size and set(listed.paths()) >= set(source.paths()):
+            if listed.has_conversations or (listed.size == source.size and set(listed.paths()) >= set(source.paths())):
                 return listed
             self._explained.discard(tables[0].path)
         return told(source)

@@ -32,6 +32,8 @@ from siglip_jax.errors import UserError
 # The key under which `siglip embed` describes a file, and the newest version of that description.
 METADATA_KEY = b"siglip_jax"
 EMBEDDINGS_FORMAT_VERSION = 2
+# The `kind` in the description of a file from `siglip generate`.
+CAPTIONS_KIND = "captions"
 # The optional column that has a list of embeddings for each row, one for each of its captions.
 CAPTION_EMBEDDINGS = "caption_embeddings"
 
@@ -70,6 +72,13 @@ def read_schema(path: str) -> pa.Schema:
 
 def holds_embeddings(path: str) -> bool:
     return "embedding" in read_schema(path).names
+
+
+def holds_captioned_paths(path: str) -> bool:
+    """Whether `siglip generate` wrote it, about pictures that are files."""
+    schema = read_schema(path)
+    is_captions = (embedding_model(schema, path) or {}).get("kind") == CAPTIONS_KIND
+    return is_captions and "image" in schema.names and not _holds_bytes(schema.field("image").type)
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:

@@ -14,6 +14,7 @@ from siglip_jax import files
 from siglip_jax.data.images import BrokenExample, decode
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import ListedSource, Record, as_text, as_texts, match_fields, short_hash
+from siglip_jax.data.sources.conversations import conversation_record, holds_conversations, messages_in
 from siglip_jax.errors import UserError
 
 _NAME = "the Python data set"
@@ -40,11 +41,12 @@ class PythonRows(ListedSource):
         self.fields = tuple(dict.fromkeys(str(name) for row in sample for name in row))
         self._names = match_fields(self.location, self.fields, ("image", "embedding", "caption", "label", "group"))
         self._image = self._names.get("embedding") or self._names.get("image")
-        if not self._image:
+        self.has_conversations = any(holds_conversations(self.location, row) for row in sample)
+        if not (self._image or self.has_conversations):
             raise UserError(f'Each row of {_NAME} needs an "image". Found: {", ".join(self.fields) or "none"}.')
         self.has_captions, self.has_labels = "caption" in self._names, "label" in self._names
         if "embedding" in self._names:
-            self.embedding_dim = next((np.size(row[self._image]) for row in sample if self._image in row), None)
+            self.embedding_dim = next((np.size(row[str(self._image)]) for row in sample if self._image in row), None)
         if names := getattr(getattr(rows, "features", {}).get(self._names.get("label")), "names", None):
             self.classes, self.declares_classes = tuple(names), True  # Hugging Face's ClassLabel.
         self.contents, again = (files.digest([_summary(self[number]) for number in numbers]) for _ in range(2))
@@ -77,6 +79,8 @@ class PythonRows(ListedSource):
         if isinstance(row, str):
             return Record(name, problem=row)
         caption, label, group = (_plain(row.get(self._names.get(role, ""))) for role in ("caption", "label", "group"))
+        if self.has_conversations:
+            return self._conversation(name, row, group)
         if self.classes and isinstance(label, int):
             label = self.classes[label] if 0 <= label < len(self.classes) else None
         extras = {str(key): _numbers(value) for key, value in row.items() if key != self._image}
@@ -89,6 +93,14 @@ class PythonRows(ListedSource):
                 as_text(group),
                 extras={key: value for key, value in extras.items() if value is not None},
             )
+        except BrokenExample as error:
+            return Record(name, problem=str(error))
+
+    def _conversation(self, name: str, row: Mapping[str, Any], group: Any) -> Record:
+        images: Any = next((row[key] for key in (self._image or "image", "images") if row.get(key) is not None), [])
+        try:
+            contents = [self._content(own) for own in (images if isinstance(images, list | tuple) else [images])]
+            return conversation_record(name, messages_in(row), contents, as_text(group))
         except BrokenExample as error:
             return Record(name, problem=str(error))
 
@@ -134,6 +146,6 @@ def _numbers(value: Any) -> np.ndarray | None:
 def _summary(record: Record) -> list[Any]:
     extras = {name: short_hash(array.tobytes()).hex() for name, array in (record.extras or {}).items()}
     try:
-        return [record.picture_key().hex(), record.captions, record.label, record.group, extras]
+        return [record.picture_key().hex(), record.captions, record.label, record.group, extras, *record.turns]
     except BrokenExample:
         return []

@@ -37,6 +37,10 @@ class Table:
     # Whether the format keeps its pictures in a folder of their own, as COCO does.
     lies_apart: bool = False
 
+    @property
+    def holds_conversations(self) -> bool:
+        return "conversation" in self.rows.column_names
+
     def image_folder(self, location: Location) -> str:
         """Where the image paths start: beside the table, or else in a folder with one of the usual names."""
         here = posixpath.dirname(self.path)
@@ -48,7 +52,7 @@ class Table:
         folders = [posixpath.join(root, name).rstrip("/") for name in usual for root in (here, posixpath.dirname(here))]
         if "filepath" in self.fields:  # open_clip's paths start at the working folder.
             folders.append(str(Path.cwd()))
-        names = pc.unique(self.rows["image"][:100]).to_pylist()[:20]
+        names = pc.unique(self.rows["image"].drop_null()[:100]).to_pylist()[:20]
         for folder in folders:
             if not names or any(_exists(folder, name) for name in names):
                 return folder
@@ -57,12 +61,20 @@ class Table:
         return here
 
 
-def _image_path(folder: str | None, name: str) -> str:
+def image_name(written: str) -> str:
+    if files.is_remote(written):
+        return written
+    if "://" in written:
+        raise BrokenExample(f"{written} is a URL. Download the images first, with img2dataset for one")
+    return posixpath.normpath(written.replace("\\", "/")) if "\\" in written or "./" in written else written
+
+
+def image_path(folder: str | None, name: str) -> str:
     return name if files.is_remote(name) else posixpath.join(folder or "/", name)
 
 
 def _exists(folder: str, name: str) -> bool:
-    path = _image_path(folder, name)
+    path = image_path(folder, name)
     return epath.Path(path).exists() if files.is_remote(path) else bool(files.File.local(path).stamp)
 
 
@@ -74,18 +86,13 @@ def collect_rows(path: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> pa
             try:
                 image, label, group = as_text(row.get("image")), as_text(row.get("label")), as_text(row.get("group"))
                 captions, split = as_texts(row.get("caption")), as_text(row.get("split"))
+                image = image and image_name(image)
             except BrokenExample as error:
                 raise UserError(f"{path}, {place}: {error}.") from None
             if not image and not (any(captions) or label or group):
                 continue
             if not image:
                 raise UserError(f"{path}, {place}: the image is not named. Fill it in, or delete the row.")
-            if "://" in image and not files.is_remote(image):
-                raise UserError(
-                    f"{path}, {place}: {image} is a URL. Download the images first, with img2dataset for one."
-                )
-            if "\\" in image or "./" in image:
-                image = image if files.is_remote(image) else posixpath.normpath(image.replace("\\", "/"))
             for caption in captions or (None,):
                 yield image, *map(_plain, (caption, label, group, split))
 
@@ -104,14 +111,10 @@ class TableSource(ListedSource):
     def __init__(self, location: Location, tables: list[Table], *, has_split_folders: bool = False) -> None:
         super().__init__(location)
         tables = self._of_split(tables, has_split_folders)
-        folders = [table.image_folder(location) for table in tables]
-        self.folder = files.common_folder([f"{folder}/" for folder in folders])
-        self.tables, self.layout = [table.path for table in tables], tables[0].layout
-        if folders[0] != posixpath.dirname(tables[0].path):
-            self.layout += f" of the pictures in {folders[0]}"
+        folders = self._locate(tables)
         rows = (
             pa.concat_tables(
-                _under(table.rows, folder[len(self.folder) + 1 :])
+                _under(table.rows, folder[len(str(self.folder)) + 1 :])
                 for table, folder in zip(tables, folders, strict=True)
             )
             .drop_columns("split")
@@ -140,6 +143,15 @@ class TableSource(ListedSource):
             contents.update(text[: np.frombuffer(offsets, np.int64)[len(column)]])
         self.contents = files.digest(contents.hexdigest(), self._sample_of_files())
 
+    def _locate(self, tables: list[Table]) -> list[str]:
+        """The folder where each table's paths start."""
+        folders = [table.image_folder(self.location) for table in tables]
+        self.folder = files.common_folder([f"{folder}/" for folder in folders])
+        self.tables, self.layout = [table.path for table in tables], tables[0].layout
+        if folders[0] != posixpath.dirname(tables[0].path):
+            self.layout += f" of the pictures in {folders[0]}"
+        return folders
+
     def _of_split(self, tables: list[Table], has_split_folders: bool) -> list[Table]:
         """A row's split is in the column `split`; in an imagefolder, it may be the picture's top folder."""
         columns = [table.rows["split"] for table in tables]
@@ -159,7 +171,7 @@ class TableSource(ListedSource):
         return kept
 
     def paths(self) -> Iterator[str]:
-        yield from (_image_path(self.folder, name.as_py()) for name in self._names)
+        yield from (image_path(self.folder, name.as_py()) for name in self._names)
 
     def _sample_of_files(self) -> list[str | None]:
         """Tells apart data sets that differ only in their pictures, without reading them all."""
@@ -181,7 +193,7 @@ class TableSource(ListedSource):
         labels = sorted(set(values.get("label", ())))
         return Record(
             name,
-            _image_path(self.folder, name),
+            image_path(self.folder, name),
             tuple(values.get("caption", ())),
             label=labels[0] if labels else None,
             group=next(iter(values.get("group", ())), None),

@@ -6,7 +6,7 @@ from typing import Literal
 from siglip_jax.errors import UserError
 from siglip_jax.models.architecture import Activation, ImageTower
 
-ProjectorKind = Literal["gemma3", "mlp", "space_to_depth", "resampler"]
+ProjectorKind = Literal["gemma3", "linear", "mlp", "space_to_depth", "resampler"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,9 +40,21 @@ class Decoder:
     local_layers: tuple[int, ...] = ()
     window: int | None = None
     local_rotary: Rotary = Rotary()
-    # Gemma's: gains stored less one, norms on queries, on keys and after each branch, and scaled token embeddings.
+    # Gemma's: gains stored less one, scaled token embeddings, and the further norms of its version.
     gemma_norms: bool = False
+    gemma_version: int = 3
+    # A cap of c turns x into c tanh(x / c).
     logit_cap: float | None = None
+    attention_cap: float | None = None
+
+    @property
+    def norms_after_branches(self) -> bool:
+        return self.gemma_norms and self.gemma_version >= 2
+
+    @property
+    def norms_on_heads(self) -> bool:
+        """On queries and on keys."""
+        return self.gemma_norms and self.gemma_version >= 3
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +87,8 @@ class VlmArchitecture:
     drop_first_token: bool = False
     # The tokens of one view attend to each other in both directions.
     bidirectional: bool = False
+    # So do all tokens before the first answer, images and text alike.
+    prefix_lm: bool = False
 
     def __post_init__(self) -> None:
         if self.projector.merge > 1 and (self.patches != self.image.grid**2 or self.image.grid % self.projector.merge):

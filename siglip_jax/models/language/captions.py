@@ -7,7 +7,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Integer
 
-from siglip_jax.models.language.masks import Positions
+from siglip_jax.models.language.masks import positions_in
 from siglip_jax.models.language.vlm import Vlm
 
 
@@ -32,7 +32,7 @@ def caption_losses(
     ids = jnp.concatenate([jnp.tile(jnp.array(prefix.ids), (rows, 1)), captions[:, :-1]], axis=1)
     view = np.array(prefix.view + (0 if vlm.architecture.gated_layers else -1,) * (length - 1))
     # Padding comes last, so no token that counts can see it.
-    positions = Positions(jnp.arange(len(view))[None], jnp.asarray(view)[None])
+    positions = positions_in(vlm.architecture, jnp.arange(len(view))[None], jnp.asarray(view)[None], len(prefix.ids))
     hidden = vlm.read(ids, positions, vlm.project(features[:, None]))
     logits = vlm.logits(hidden[:, -length:])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(captions, 0))

@@ -1,4 +1,4 @@
-"""A decoder of the Llama family or of Gemma 3, with its cache of keys and values."""
+"""A decoder of the Llama family or of Gemma 1 to 3, with its cache of keys and values."""
 
 import functools
 from collections.abc import Callable
@@ -96,7 +96,7 @@ class SelfAttention(nn.Module):
             own = split_heads(wide, decoder.head_width)
             if name == "value":
                 return own
-            own = norm(decoder, compute, f"{name}_norm")(own) if decoder.gemma_norms else own
+            own = norm(decoder, compute, f"{name}_norm")(own) if decoder.norms_on_heads else own
             own = rotate(own, context.new.position, decoder.local_rotary if self.is_local else decoder.rotary)
             return (own * (decoder.query_scale if name == "query" else 1)).astype(compute.dtype)
 
@@ -120,7 +120,8 @@ class SelfAttention(nn.Module):
             # Heads that share their keys count as more queries, so the keys are not repeated.
             grouped = einops.rearrange(queries, "b (h g) t d -> (b h) (g t) d", g=group)
             each = einops.repeat(seen, "b t k -> (b h) (g t) k", h=len(grouped) // len(seen), g=group)
-            return attend(grouped, known.keys.mT, known.values, each, self.compute).reshape(queries.shape)
+            mixed = attend(grouped, known.keys.mT, known.values, each, self.compute, cap=self.decoder.attention_cap)
+            return mixed.reshape(queries.shape)
 
         if queries.shape[2] <= _QUERIES_AT_ONCE:
             return read(queries, context.new)
@@ -140,9 +141,9 @@ class DecoderLayer(nn.Module):
         decoder, named = self.decoder, functools.partial(norm, self.decoder, self.compute)
         attention = SelfAttention(decoder, self.compute, self.is_local, self.bidirectional, name="attention")
         read, cache = attention(named("attention_norm")(x), context, cache)
-        x += named("after_attention_norm")(read) if decoder.gemma_norms else read
+        x += named("after_attention_norm")(read) if decoder.norms_after_branches else read
         change = GatedMlp(decoder, self.compute, name="mlp")(named("mlp_norm")(x))
-        return x + (named("after_mlp_norm")(change) if decoder.gemma_norms else change), cache
+        return x + (named("after_mlp_norm")(change) if decoder.norms_after_branches else change), cache
 
 
 # So that layers of one kind are traced once.

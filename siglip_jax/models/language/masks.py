@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Integer
 
+from siglip_jax.models.language.architecture import VlmArchitecture
+
 
 class Positions(NamedTuple):
     """Integer arrays of NumPy or JAX, with an entry for each token."""
@@ -13,6 +15,13 @@ class Positions(NamedTuple):
     position: Any
     # The number of the view that the token belongs to, or that it reads through a resampler. Otherwise -1.
     view: Any
+    # For a prefix language model, whether the token comes before the first answer.
+    in_prefix: Any = None
+
+
+def positions_in(architecture: VlmArchitecture, position: Any, view: Any, prefix: Any) -> Positions:
+    """`prefix` is the number of tokens before the first answer, in a shape that broadcasts to that of `position`."""
+    return Positions(position, view, position < prefix if architecture.prefix_lm else None)
 
 
 def visible(
@@ -26,13 +35,18 @@ def visible(
     1 1 1 1 . .
     1 1 1 1 1 1
     1 1 1 1 1 1
+
+    The tokens of a prefix all see each other, even beyond the `window`.
     """
-    (asking, asking_view), (read, read_view) = (x[..., :, None] for x in queries), (x[..., None, :] for x in keys)
+    asking, asking_view = (x[..., :, None] for x in (queries.position, queries.view))
+    read, read_view = (x[..., None, :] for x in (keys.position, keys.view))
     seen = read <= asking
     if bidirectional:
         seen |= (asking_view == read_view) & (read_view >= 0)
     if window:
         seen &= asking - read < window
+    if keys.in_prefix is not None:
+        seen = seen | (queries.in_prefix[..., :, None] & keys.in_prefix[..., None, :])
     return seen & (read >= 0)
 
 

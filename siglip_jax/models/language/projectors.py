@@ -40,4 +40,4 @@ class Projection(nn.Module):
             )
         if projector.kind == "gemma3":
             features = RmsNorm(self.architecture.image.norm_epsilon, self.compute, offset=True, name="norm")(features)
-        return linear("out", axes=("mlp", "embed"), use_bias=False)(features)
+        return linear("out", axes=("mlp", "embed"), use_bias=projector.kind == "linear")(features)

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from siglip_jax.errors import UserError
 from siglip_jax.models.base import Network
 from siglip_jax.models.language.architecture import VlmArchitecture
 from siglip_jax.models.language.decoder import Cache, Context, LanguageDecoder, Numbered
 from siglip_jax.models.language.flamingo import GatedLayer
-from siglip_jax.models.language.masks import Positions
+from siglip_jax.models.language.masks import Positions, positions_in
 from siglip_jax.models.language.projectors import Projection, merge_patches
 from siglip_jax.models.layers import Tokens
 from siglip_jax.models.towers import ImageEncoder
@@ -41,13 +42,18 @@ class Vlm(Network):
         pixels: Float[Array, "batch views side side 3"] | None,
         ids: Integer[Array, "batch tokens"],
         view: Integer[Array, "batch tokens"],
+        prefix: Integer[Array, " batch"] | None = None,
     ) -> Float[Array, "batch tokens vocabulary"]:
-        """The logits of each next token. `ids` and `view` are those of `Prompt`s, padded on the right."""
+        """The logits of each next token. `ids`, `view` and `prefix` are those of `Prompt`s, padded on the right."""
+        if prefix is None and self.architecture.prefix_lm and not self.is_initializing():
+            raise UserError("This model reads its prompt in both directions. Pass each row's `prompt.prefix` too.")
         projected = None
         if pixels is not None:
             features = self.features(jax.lax.collapse(jnp.asarray(pixels), 0, 2))
             projected = self.project(features.reshape(*pixels.shape[:2], *features.shape[1:]))
-        return self.logits(self.read(ids, Positions(jnp.arange(ids.shape[1])[None], view), projected))
+        lengths = 0 if prefix is None else jnp.asarray(prefix)[:, None]
+        positions = positions_in(self.architecture, jnp.arange(ids.shape[1])[None], view, lengths)
+        return self.logits(self.read(ids, positions, projected))
 
     def features(self, pixels: Float[Array, "views side side 3"]) -> Float[Array, "views tokens width"]:
         """All that comes before the projector's parameters, from normalised pixels."""

@@ -1,4 +1,4 @@
-"""Language models of the Llama family and Gemma 3: their configs, their tensors' names and their chat formats."""
+"""Language models of the Llama family and of Gemma: their configs, their tensors' names and their chat formats."""
 
 import dataclasses
 from typing import Any
@@ -25,6 +25,24 @@ _LLAMA = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000.0,
 }
+_GEMMA2 = {
+    "vocab_size": 256_000,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 2,
+    "rope_theta": 10_000.0,
+}
+_GEMMA_VERSIONS = {"gemma": 1, "gemma2": 2, "gemma3_text": 3}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
     "mistral": _LLAMA
@@ -37,24 +55,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _LLAMA
     | {"vocab_size": 151_936, "intermediate_size": 22_016, "max_position_embeddings": 32_768}
     | {"sliding_window": 4096, "max_window_layers": 28},
-    "gemma3_text": {
-        "vocab_size": 262_208,
-        "hidden_size": 2304,
-        "intermediate_size": 9216,
-        "num_hidden_layers": 26,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "hidden_activation": "gelu_pytorch_tanh",
-        "max_position_embeddings": 131_072,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": True,
-        "query_pre_attn_scalar": 256,
-        "sliding_window": 4096,
-        "sliding_window_pattern": 6,
-        "rope_theta": 1_000_000.0,
-        "rope_local_base_freq": 10_000.0,
-    },
+    "gemma": _GEMMA2
+    | {"hidden_size": 3072, "intermediate_size": 24_576, "num_hidden_layers": 28, "sliding_window": None}
+    | {"num_attention_heads": 16, "num_key_value_heads": 16, "hidden_act": "gelu_pytorch_tanh"},
+    "gemma2": _GEMMA2 | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
+    "gemma3_text": _GEMMA2
+    | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "sliding_window_pattern": 6}
+    | {"rope_theta": 1_000_000.0, "rope_local_base_freq": 10_000.0},
 }
 
 
@@ -62,10 +69,12 @@ def read_decoder(config: dict[str, Any], kind: str | None, name: str) -> Decoder
     kind = config.get("model_type", kind)
     if kind not in _DEFAULTS or config.get("use_bidirectional_attention"):
         raise UserError(f"{name} has a language model of type {kind!r}. Supported: causal {', '.join(_DEFAULTS)}.")
-    config, is_gemma = _DEFAULTS[kind] | config, kind == "gemma3_text"
+    config, gemma = _DEFAULTS[kind] | config, _GEMMA_VERSIONS.get(kind, 0)
     heads = config["num_attention_heads"]
     head_width = config.get("head_dim") or config["hidden_size"] // heads
-    activation = config["hidden_activation"] if is_gemma else config.get("hidden_act", "silu")
+    activation = config["hidden_activation"] if gemma > 1 else config.get("hidden_act", "silu")
+    if (gemma, activation) == (1, "gelu"):  # The released configs say so, and mean the approximation.
+        activation = "gelu_pytorch_tanh"
     biases = ("query", "key", "value", "out") * bool(config.get("attention_bias")) + ("mlp",) * bool(
         config.get("mlp_bias")
     )
@@ -79,7 +88,7 @@ def read_decoder(config: dict[str, Any], kind: str | None, name: str) -> Decoder
         key_heads=config.get("num_key_value_heads") or heads,
         head_width=head_width,
         context_length=config["max_position_embeddings"],
-        query_scale=(config["query_pre_attn_scalar"] if is_gemma else head_width) ** -0.5,
+        query_scale=(config["query_pre_attn_scalar"] if gemma > 1 else head_width) ** -0.5,
         activation=activation if activation == "silu" else read_activation(activation),
         norm_epsilon=config["rms_norm_eps"],
         biases=("query", "key", "value") if kind == "qwen2" else biases,
@@ -88,8 +97,10 @@ def read_decoder(config: dict[str, Any], kind: str | None, name: str) -> Decoder
         local_layers=_local_layers(config, kind),
         window=config.get("sliding_window"),
         local_rotary=local_rotary,
-        gemma_norms=is_gemma,
+        gemma_norms=bool(gemma),
+        gemma_version=gemma or Decoder.gemma_version,
         logit_cap=config.get("final_logit_softcapping"),
+        attention_cap=config["attn_logit_softcapping"] if gemma == 2 else None,
     )
 
 
@@ -97,7 +108,7 @@ def _local_layers(config: dict[str, Any], kind: str) -> tuple[int, ...]:
     layers = range(config["num_hidden_layers"])
     if config.get("layer_types"):
         return tuple(layer for layer in layers if config["layer_types"][layer] == "sliding_attention")
-    if kind == "gemma3_text":
+    if kind in ("gemma2", "gemma3_text"):
         return tuple(layer for layer in layers if (layer + 1) % config["sliding_window_pattern"])
     if kind == "qwen2" and config.get("use_sliding_window"):
         return tuple(layers[config["max_window_layers"] :])
@@ -130,9 +141,13 @@ def _read_rotaries(config: dict[str, Any], name: str) -> tuple[Rotary, Rotary]:
 def decoder_names(repository: Repository, decoder: Decoder) -> Table:
     theirs = repository.prefix_of("embed_tokens.weight")
     output = next((name for name in repository.tensor_shapes() if name.endswith("lm_head.weight")), "lm_head.weight")
-    # In Llama, "post_attention" is the norm before the MLP. In Gemma, it is on the attention's result.
+    return names_under(theirs, output, decoder)
+
+
+def names_under(theirs: str, output: str, decoder: Decoder) -> Table:
+    # In Llama, "post_attention" is the norm before the MLP. From Gemma 2 on, it is on the attention's result.
     norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-    if decoder.gemma_norms:
+    if decoder.norms_after_branches:
         norms |= {"after_attention_norm": "post_attention_layernorm", "mlp_norm": "pre_feedforward_layernorm"}
         norms |= {"after_mlp_norm": "post_feedforward_layernorm"}
         norms |= {"attention/query_norm": "self_attn.q_norm", "attention/key_norm": "self_attn.k_norm"}
@@ -165,7 +180,7 @@ def read_chat(
     } | {name: definition.id_to_token(number) for name, number in (named_ids or {}).items()}
     if missing := [name for name, token in named.items() if token is None]:
         raise UserError(f"{repository.name}: its tokenizer lacks the {missing[0]} that its config.json names.")
-    template = _read_template(repository, settings)
+    template = fields.pop("template", None) or _read_template(repository, settings)
     sources = repository.json("generation_config.json"), config, config.get("text_config") or {}
     stops = next((own["eos_token_id"] for own in sources if own.get("eos_token_id") is not None), None)
     stops = definition.token_to_id(named.get("eos_token", "")) if stops is None else stops

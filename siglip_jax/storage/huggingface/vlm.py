@@ -1,4 +1,4 @@
-"""Gemma 3, LLaVA and SmolVLM checkpoints."""
+"""Gemma 3, PaliGemma, LLaVA and SmolVLM checkpoints."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from siglip_jax.data.chat import Chat
+from siglip_jax.data.chat import PALIGEMMA_TEMPLATE, Chat
 from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.views import Cropping
 from siglip_jax.errors import UserError
@@ -28,25 +28,37 @@ _LLAVA_TOWER = dataclasses.replace(named_image_tower("L", "clip"), patch_size=14
 _PROJECTORS: dict[str, Table] = {
     "gemma3": {"projector/norm": "mm_soft_emb_norm", "projector/out/kernel": Tensor("mm_input_projection_weight")},
     "llava": {"projector/hidden": "linear_1", "projector/out": "linear_2"},
+    "paligemma": {"projector/out": "linear"},
     "idefics3": {"projector/out": "modality_projection.proj"},
 }
-KINDS = tuple(_PROJECTORS)
+# SmolVLM2 reads pictures as the first SmolVLM does.
+_ALIASES = {"smolvlm": "idefics3"}
+KINDS = (*_PROJECTORS, *_ALIASES)
+_DECODERS = {"gemma3": "gemma3_text", "paligemma": "gemma"}
+# PaliGemma writes boxes and masks with these.
+_PLACE_TOKENS = [f"<loc{number:04}>" for number in range(1024)] + [f"<seg{number:03}>" for number in range(128)]
+
+
+def _kind(config: dict[str, Any]) -> str:
+    return _ALIASES.get(config["model_type"], config["model_type"])
 
 
 def read_architecture(config: dict[str, Any], name: str) -> VlmArchitecture:
-    kind, vision = config["model_type"], config.get("vision_config") or {}
-    decoder = decoders.read_decoder(
-        config.get("text_config") or {}, "gemma3_text" if kind == "gemma3" else "llama", name
-    )
-    tied = config.get("tie_word_embeddings", kind == "gemma3") or (kind == "llava" and decoder.tied)
+    kind, vision, text = _kind(config), config.get("vision_config") or {}, config.get("text_config") or {}
+    if kind == "paligemma":  # The flag stands for its prefix.
+        text = text | {"use_bidirectional_attention": False}
+    decoder, is_gemma = decoders.read_decoder(text, _DECODERS.get(kind, "llama"), name), kind in _DECODERS
+    tied = config.get("tie_word_embeddings", is_gemma) or (kind == "llava" and decoder.tied)
     decoder = dataclasses.replace(decoder, tied=bool(tied))
     if kind == "idefics3":
         projector = Projector(kind="space_to_depth", merge=config.get("scale_factor", 2))
         return VlmArchitecture(image=configs.read_tower(_IDEFICS3_TOWER, vision), projector=projector, decoder=decoder)
-    tower_kind = vision.get("model_type", "siglip_vision_model" if kind == "gemma3" else "clip_vision_model")
+    tower_kind = vision.get("model_type", "siglip_vision_model" if is_gemma else "clip_vision_model")
     if tower_kind not in _TOWERS:
         raise UserError(f"{name} has an image tower of type {tower_kind!r}. Supported: SigLIP's and CLIP's.")
-    image: ImageTower = configs.read_tower(_TOWERS[tower_kind] if vision or kind == "gemma3" else _LLAVA_TOWER, vision)
+    image: ImageTower = configs.read_tower(_TOWERS[tower_kind] if vision or is_gemma else _LLAVA_TOWER, vision)
+    if kind == "paligemma":
+        return VlmArchitecture(image=image, projector=Projector(kind="linear"), decoder=decoder, prefix_lm=True)
     if kind == "gemma3":
         projector = Projector(kind="gemma3", merge=image.grid // math.isqrt(config.get("mm_tokens_per_image", 256)))
         return VlmArchitecture(image=image, projector=projector, decoder=decoder, bidirectional=True)
@@ -68,8 +80,8 @@ def read_architecture(config: dict[str, Any], name: str) -> VlmArchitecture:
 
 
 def _read_views(repository: Repository, resolution: int) -> tuple[Preprocessing, Cropping]:
-    kind, settings = repository.config["model_type"], configs.image_settings(repository)
-    if kind == "llava":
+    kind, settings = _kind(repository.config), configs.image_settings(repository)
+    if kind in ("llava", "paligemma"):
         pads = settings.get("do_pad") and settings.get("image_processor_type", "").startswith("Llava")
         return configs.read_preprocessing(repository, resolution), Cropping(kind="padded" if pads else "none")
     if kind == "gemma3":
@@ -90,10 +102,16 @@ def _read_chat(repository: Repository) -> Chat:
     def token(name: str, default: int) -> int:
         return config.get(f"{name}_token_index", config.get(f"{name}_token_id", default))
 
-    if config["model_type"] == "gemma3":
+    if _kind(config) == "paligemma":
+        chat = decoders.read_chat(
+            repository, style="paligemma", template=PALIGEMMA_TEMPLATE, default_prompt="caption en"
+        )
+        chat.definition.add_tokens([own for own in _PLACE_TOKENS if chat.definition.token_to_id(own) is not None])
+        return chat
+    if _kind(config) == "gemma3":
         ends = {"boi_token": token("boi", 255_999), "eoi_token": token("eoi", 256_000)}
         return decoders.read_chat(repository, ends["boi_token"], ends, style="gemma3")
-    if config["model_type"] == "idefics3":
+    if _kind(config) == "idefics3":
         return decoders.read_chat(repository, token("image", 128_257), style="idefics3")
     return decoders.read_chat(repository, token("image", 32_000))
 
@@ -124,7 +142,7 @@ class HuggingFaceVlm(StoredModel):
         repository, architecture = self._repository, self.description.architecture
         tower = repository.prefix_of("embeddings.patch_embedding.weight")
         table = {**names.image_tower(tower), **decoders.decoder_names(repository, architecture.decoder)}
-        own = _PROJECTORS[repository.config["model_type"]]
+        own = _PROJECTORS[_kind(repository.config)]
         prefix = repository.prefix_of(f"{next(iter(own.values()))}.weight")
         for ours, theirs in own.items():
             table[ours] = Tensor(f"{prefix}.{theirs.name}") if isinstance(theirs, Tensor) else f"{prefix}.{theirs}"
