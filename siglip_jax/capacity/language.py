@@ -4,6 +4,7 @@ import dataclasses
 
 from siglip_jax import trees
 from siglip_jax.capacity.costs import Stack
+from siglip_jax.models.language.answers import LOGITS_AT_ONCE
 from siglip_jax.models.language.architecture import VlmArchitecture
 from siglip_jax.models.language.vlm import Vlm
 
@@ -40,3 +41,27 @@ def caption_stacks(architecture: VlmArchitecture, prompt: int, caption: int) -> 
     latents = {"tokens": resampler.latents + features // 4, "width": architecture.image.width, "heads": resampler.heads}
     gated = like(shapes["gated"], len(architecture.gated_layers), **text)
     return [tower, like(shapes["projector"], resampler.depth, **latents), gated, language]
+
+
+def chat_stacks(
+    architecture: VlmArchitecture, trained: trees.Tree, *, length: int, answers: int, views: int, runs_tower: bool
+) -> tuple[Stack, ...]:
+    """`answers` of a row's `length` tokens are predicted."""
+    tower, *between, language = caption_stacks(architecture, length + 1 - answers, answers)
+
+    def trains_kernels(part: str) -> bool:
+        return any(name.endswith("/kernel") for name in trees.by_name(trained.get(part, {})))
+
+    if "image" in trained:
+        has_gradients = trains_kernels("image")
+        tower = dataclasses.replace(
+            tower, trained_depth=tower.depth, is_trained=True, has_weight_gradients=has_gradients
+        )
+    language = dataclasses.replace(
+        language,
+        has_weight_gradients=trains_kernels("decoder"),
+        input_flops=views * language.input_flops,
+        output_bytes=language.output_bytes * min(answers, LOGITS_AT_ONCE) // answers,
+    )
+    resampler, gated = between[:1], between[1:]
+    return *([tower] * runs_tower + resampler) * views, *gated, language

@@ -68,6 +68,13 @@ def cut_views(picture: Image.Image, preprocessing: Preprocessing, cropping: Crop
     ]
 
 
+def most_views(preprocessing: Preprocessing, cropping: Cropping) -> list[View]:
+    """The views of a picture that is cut into as many as any can be."""
+    edge, short = cropping.longest_edge or _MAX_TILED_EDGE, cropping.min_crop
+    size = (edge, edge) if cropping.kind == "tiles" else (short * max(cropping.max_crops, 2), short)
+    return cut_views(Image.new("RGB", size), preprocessing, cropping, crops=True)
+
+
 def _centred(across: float, down: float) -> Box:
     return (1 - across) / 2, (1 - down) / 2, (1 + across) / 2, (1 + down) / 2
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from siglip_jax import sharding
 from siglip_jax.data.chat import CaptionTokenizer, Chat
+from siglip_jax.data.conversation_rows import ONE_VIEW
 from siglip_jax.data.records import Record, Source
 from siglip_jax.data.training_set import Part
-from siglip_jax.data.views import WHOLE, View
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.suite import Scores, checked_records
 from siglip_jax.inference.passes import in_passes
@@ -23,11 +23,11 @@ from siglip_jax.models.language.captions import Prefix, caption_losses
 from siglip_jax.models.language.vlm import Vlm
 
 CAPTION_METRICS = ("caption_loss", "shuffled_caption_loss")
-_MAX_KEPT_BYTES = 2**30
+MAX_KEPT_BYTES = 2**30
 
 
 def caption_prefix(architecture: VlmArchitecture, chat: Chat, length: int) -> Prefix:
-    prompt = chat.prompt(chat.format.default_prompt, [[View(np.empty(0), WHOLE)]], architecture.tokens_per_view)
+    prompt = chat.prompt(chat.format.default_prompt, [ONE_VIEW], architecture.tokens_per_view)
     if not len(prompt.ids) or prompt.view.max() < 0:
         raise UserError("The caption prompt needs a token after its image.")
     if len(prompt.ids) + length > architecture.decoder.context_length:
@@ -76,7 +76,7 @@ class CaptionScorer:
         """Of the last image, and then of all."""
         records = [self.records[-1], *self.records]
         features = model.features(records, lambda own: model.views(own.content(), own.name, crops=False)[0].pixels)
-        if 4 * len(records) * math.prod(model.description.architecture.feature_shape) > _MAX_KEPT_BYTES:
+        if 4 * len(records) * math.prod(model.description.architecture.feature_shape) > MAX_KEPT_BYTES:
             return features
         self._kept = self._kept or list(features)
         return self._kept

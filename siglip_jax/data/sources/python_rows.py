@@ -1,6 +1,7 @@
 """Any Python object with `__len__` and `__getitem__` whose rows are dicts, such as a Hugging Face or Grain data set."""
 
 import contextlib
+import dataclasses
 import io
 import os
 import sys
@@ -79,30 +80,30 @@ class PythonRows(ListedSource):
         if isinstance(row, str):
             return Record(name, problem=row)
         caption, label, group = (_plain(row.get(self._names.get(role, ""))) for role in ("caption", "label", "group"))
-        if self.has_conversations:
-            return self._conversation(name, row, group)
         if self.classes and isinstance(label, int):
             label = self.classes[label] if 0 <= label < len(self.classes) else None
-        extras = {str(key): _numbers(value) for key, value in row.items() if key != self._image}
+        pictures = self._image, *["images"] * self.has_conversations
+        extras = {str(key): _numbers(value) for key, value in row.items() if key not in pictures}
+        numbers = {key: value for key, value in extras.items() if value is not None}
         try:
+            if self.has_conversations:
+                record = conversation_record(name, messages_in(row), self._pictures(row), as_text(group))
+                return dataclasses.replace(record, extras=numbers)
             return Record(
                 name,
                 self._content(row.get(str(self._image))),
                 as_texts(caption),
                 as_text(label),
                 as_text(group),
-                extras={key: value for key, value in extras.items() if value is not None},
+                extras=numbers,
             )
         except BrokenExample as error:
             return Record(name, problem=str(error))
 
-    def _conversation(self, name: str, row: Mapping[str, Any], group: Any) -> Record:
+    def _pictures(self, row: Mapping[str, Any]) -> list[Any]:
+        """A conversation's, of which there may be any number."""
         images: Any = next((row[key] for key in (self._image or "image", "images") if row.get(key) is not None), [])
-        try:
-            contents = [self._content(own) for own in (images if isinstance(images, list | tuple) else [images])]
-            return conversation_record(name, messages_in(row), contents, as_text(group))
-        except BrokenExample as error:
-            return Record(name, problem=str(error))
+        return [self._content(own) for own in (images if isinstance(images, list | tuple) else [images])]
 
     def _content(self, image: Any) -> bytes | str | np.ndarray:
         if self.embedding_dim:

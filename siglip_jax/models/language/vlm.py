@@ -47,10 +47,7 @@ class Vlm(Network):
         """The logits of each next token. `ids`, `view` and `prefix` are those of `Prompt`s, padded on the right."""
         if prefix is None and self.architecture.prefix_lm and not self.is_initializing():
             raise UserError("This model reads its prompt in both directions. Pass each row's `prompt.prefix` too.")
-        projected = None
-        if pixels is not None:
-            features = self.features(jax.lax.collapse(jnp.asarray(pixels), 0, 2))
-            projected = self.project(features.reshape(*pixels.shape[:2], *features.shape[1:]))
+        projected = None if pixels is None else self.project(self.features_of_rows(pixels))
         lengths = 0 if prefix is None else jnp.asarray(prefix)[:, None]
         positions = positions_in(self.architecture, jnp.arange(ids.shape[1])[None], view, lengths)
         return self.logits(self.read(ids, positions, projected))
@@ -60,6 +57,12 @@ class Vlm(Network):
         architecture = self.architecture
         tokens = jnp.asarray(self.image(pixels, "tokens" if architecture.final_norm else "hidden"))
         return merge_patches(tokens[:, int(architecture.drop_first_token) :], architecture.projector)
+
+    def features_of_rows(
+        self, pixels: Float[Array, "batch views side side 3"]
+    ) -> Float[Array, "batch views tokens width"]:
+        features = self.features(jax.lax.collapse(jnp.asarray(pixels), 0, 2))
+        return features.reshape(*pixels.shape[:2], *features.shape[1:])
 
     def project(self, features: Float[Array, "batch views tokens width"]) -> Projected:
         projected = self.projector(features.reshape(-1, *features.shape[2:]))

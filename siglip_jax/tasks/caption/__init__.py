@@ -1,1 +1,1 @@
-"""The caption task."""
+"""The tasks that train a vision-language model: caption and chat."""

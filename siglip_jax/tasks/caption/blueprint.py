@@ -9,7 +9,6 @@ from siglip_jax import sharding, trees
 from siglip_jax.config.caption import CaptionConfig
 from siglip_jax.config.schema import TrainConfig
 from siglip_jax.data.chat import BARE_TEMPLATE, CAPTION_TEMPLATE, Chat
-from siglip_jax.data.views import Cropping
 from siglip_jax.errors import UserError
 from siglip_jax.models.language.architecture import Projector, Resampler, VlmArchitecture
 from siglip_jax.models.language.vlm import Vlm
@@ -35,7 +34,9 @@ class Blueprint:
 
     def __init__(self, config: TrainConfig) -> None:
         if not config.init_from:
-            raise UserError("The caption task needs an image tower. Name a SigLIP model with --config.init_from=MODEL.")
+            raise UserError(
+                "This task needs a vision-language model, or a SigLIP for its image tower: --config.init_from=MODEL."
+            )
         self._config, self._start = config, open_model(config.init_from)
         start = self._start
         description, chat = self._continued(start) if start.description.chat else self._joined(start)
@@ -47,7 +48,7 @@ class Blueprint:
     def _language(self) -> LanguageModel:
         if not self._config.caption.language_model:
             raise UserError(
-                "The caption task needs a language model. Name one with --config.caption.language_model=ID."
+                f"{self._start.reference} has no language model. Name one with --config.caption.language_model=ID."
             )
         return LanguageModel(self._config.caption.language_model)
 
@@ -57,9 +58,7 @@ class Blueprint:
         own |= {"caption.merge": settings.merge, "model.image.resolution": self._config.model.image.resolution}  # type: ignore[dict-item]
         if flags := [f"--config.{field}=None" for field, value in own.items() if value]:
             raise UserError(f"{start.reference} is a whole vision-language model already. Add {' '.join(flags)}.")
-        # Training fits a picture to the tower without padding, so the trained model must too.
-        cropping = Cropping() if description.cropping.kind == "padded" else description.cropping
-        return dataclasses.replace(description, cropping=cropping), start.tokenizer
+        return description, start.tokenizer
 
     def _joined(self, start: StoredModel) -> tuple[Description, Chat]:
         config, language = self._config, self._language

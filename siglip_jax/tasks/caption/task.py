@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,80 +9,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from jax.sharding import Mesh
 
-from siglip_jax import cluster
 from siglip_jax.capacity.language import caption_stacks
 from siglip_jax.data.augment import Augmenter
 from siglip_jax.data.chat import CaptionTokenizer
 from siglip_jax.data.examples import ExampleMaker
-from siglip_jax.data.images import Preprocessing, decode
-from siglip_jax.data.records import ListedSource, Record, Selection, Source, find_problems
+from siglip_jax.data.images import decode
+from siglip_jax.data.records import Record, Selection, Source, find_problems
 from siglip_jax.data.training_set import Part, TrainingSet
+from siglip_jax.data.views import Cropping
 from siglip_jax.evaluation.captions import CaptionScorer, caption_prefix, needs_pictures
 from siglip_jax.evaluation.suite import Suite
 from siglip_jax.inference.vlm import VisionLanguageModel
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.language.captions import caption_losses
 from siglip_jax.models.language.vlm import Vlm
-from siglip_jax.progress import progress
-from siglip_jax.storage.description import Description
-from siglip_jax.storage.run_folder import RunFolder
-from siglip_jax.tasks.base import Origin, Task
-from siglip_jax.tasks.caption.blueprint import Blueprint
+from siglip_jax.tasks.base import Origin
+from siglip_jax.tasks.caption.base import VlmTask, tower_tokens
 from siglip_jax.tasks.freezing import configured_freezing
 from siglip_jax.training.freezing import Freezing
 from siglip_jax.training.hooks import Batch, Context, ExampleTerm, Term
 from siglip_jax.trees import Tree
 
-MAX_KEPT_BYTES = 4 * 2**30
 
-
-class Caption(Task):
-    description: Description
-    preprocessing: Preprocessing
-    # At one rate for all, Flamingo's gates stay shut, the gated MLPs learn the captions' style, and the resampler
-    # collapses to a constant: the model never looks at the image.
-    lr_multipliers = (("gated/.*/gates", 100.0), ("gated/.*/mlp/.*", 0.1), ("projector/resampler/.*", 0.1))
-
+class Caption(VlmTask):
     def setup(self, origin: Origin) -> None:
-        config, data, resumed = self.config, origin.data, origin.resumed
-        self.description = resumed.read_description() if resumed else self._blueprint.description
-        self._chat = resumed.read_tokenizer(self.description) if resumed else self._blueprint.chat
-        self.tokenizer, architecture = (
-            CaptionTokenizer(self._chat, config.caption.length),
-            self.description.architecture,
-        )
-        self._prefix = caption_prefix(architecture, self._chat, config.caption.length)
-        assert self.description.preprocessing
-        self._augmenter = Augmenter(config.data.augment, self.description.preprocessing)
-        # Then a batch holds the frozen tower's tokens in place of pixels.
-        self._keeps_tokens = (
-            data is not None
-            # The user's code may read the pixels.
-            and not (config.terms or config.states or type(self) is not Caption)
-            and not (self._augmenter.is_random or config.data.corrupt.image)
-            and all(isinstance(part.source, ListedSource) for part in data.parts)
-            and 4 * data.size * math.prod(architecture.feature_shape) <= MAX_KEPT_BYTES
-            # Otherwise some images are never read.
-            and (config.total_examples or (config.epochs or 0) * data.size) >= data.size
-        )
+        super().setup(origin)
+        length = self.config.caption.length
+        self.tokenizer = CaptionTokenizer(self._chat, length)
+        self._prefix = caption_prefix(self.description.architecture, self._chat, length)
+        self._keeps_tokens = self._can_keep_tokens(origin.data)
 
-    @functools.cached_property
-    def _blueprint(self) -> Blueprint:
-        return Blueprint(self.config)
+    def _cropping(self, start: Cropping) -> Cropping:
+        # Training fits a picture to the tower without padding, so the trained model must too.
+        return Cropping() if start.kind == "padded" else start
 
     def module(self, compute: Compute) -> Vlm:
         return Vlm(self.description.architecture, compute, frozen_tower=True)
-
-    def shapes(self) -> Tree:
-        return self.description.module().shapes()
-
-    def initial_params(self, mesh: Mesh) -> Tree:
-        return self._blueprint.initial_params(mesh)
-
-    def write_model(self, run: RunFolder, data: TrainingSet) -> None:
-        run.write_model(self.description, self._chat.definition)
 
     def freezing(self) -> Freezing:
         return configured_freezing(self.config.freeze, self.shapes(), also=("image", "decoder"))
@@ -123,9 +84,6 @@ class Caption(Task):
         if data.parts[0].source.embedding_dim:
             raise needs_pictures(data.parts[0].source)
 
-    def readers(self, data: TrainingSet) -> tuple[CaptionTokenizer, str]:
-        return self.tokenizer, f"that of {self.config.caption.language_model or self.config.init_from}"
-
     def examples(self, data: TrainingSet, context: Context, between_batches: Callable[[], None]) -> ExampleMaker:
         if self._keeps_tokens:
             data = copy.copy(data)
@@ -138,7 +96,7 @@ class Caption(Task):
         """Runs the tower once on each picture. A broken one stays as it is, to be met and counted in its turn."""
 
         def pixels(record: Record) -> np.ndarray:
-            side, fit = self._augmenter.needed_side, self.preprocessing.fit
+            side, fit = Augmenter(self.config.data.augment, self.preprocessing).needed_side, self.preprocessing.fit
             return np.asarray(decode(record.content(), record.name, at_least=side, then=fit))
 
         records = list(part.source)
@@ -146,22 +104,14 @@ class Caption(Task):
         for row, problem in enumerate(find_problems(records)):
             if not problem and not part.is_held_out(records[row]):
                 rows_of_image.setdefault(part.source.identity(records[row]) or row, []).append(row)
-        with progress("Image tower", len(rows_of_image), visible=cluster.is_leader()) as show:
-            features = model.features([records[rows[0]] for rows in rows_of_image.values()], pixels)
-            for done, (rows, tokens) in enumerate(zip(rows_of_image.values(), features, strict=True), 1):
-                for row in rows:
-                    records[row] = dataclasses.replace(records[row], image=tokens)
-                model.between_batches()
-                show(done)
+        features = tower_tokens(model, [records[rows[0]] for rows in rows_of_image.values()], pixels)
+        for rows, tokens in zip(rows_of_image.values(), features, strict=True):
+            for row in rows:
+                records[row] = dataclasses.replace(records[row], image=tokens)
         return Part(Selection(part.source, records), part.excludes)
 
     def scorer(self, source: Source, data: TrainingSet | None) -> CaptionScorer:
         return CaptionScorer(source, self.text_length)
-
-    def model(self, context: Context, between_batches: Callable[[], None]) -> VisionLanguageModel:
-        return VisionLanguageModel(
-            self.description, self._chat, context.params, context.compute, between_batches=between_batches
-        )
 
     def show_results(self, model: VisionLanguageModel, suite: Suite, folder: epath.Path) -> None:
         from siglip_jax.tasks.figures import draw_captions  # Matplotlib is slow to import.
