@@ -3,14 +3,13 @@
 import collections
 import itertools
 import math
-import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from etils import epath
 
-from siglip_jax import outputs
+from siglip_jax import markdown, outputs
 from siglip_jax.experiments import efficiency, figures, table
 from siglip_jax.experiments.analysis import Analysis, Condition, Difference, Series
 from siglip_jax.experiments.grid import BATCH, RATE, show
@@ -38,14 +37,6 @@ def write_report(folder: epath.Path, rows: list[Row], *, with_table: bool = True
         figures.draw_paper(paper, folder / "paper.png")
     text = "\n\n".join(_paragraphs(analysis, views, has_paper=bool(paper)))
     outputs.write_sealed(folder / "report.md", f"{text}\n".encode())
-
-
-def _escaped(text: Any) -> str:
-    return re.sub(r"([\\`*\[\]<>|&])", r"\\\1", " ".join(str(text).split()))
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    return "\n".join("| " + " | ".join(map(_escaped, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
 def _figure(title: str, name: str) -> str:
@@ -87,7 +78,9 @@ def _score_table(analysis: Analysis, condition: Condition, metric: str) -> str:
         return [show(x), *scores, " / ".join(counts if len(set(counts)) > 1 else counts[:1]), *gaps]
 
     header = [analysis.x_axis, *(series.name for series in analysis.series), "seeds"]
-    return _table(header + [f"{series.name} minus InfoNCE" for series in analysis.compared], map(row, analysis.xs))
+    return markdown.table(
+        header + [f"{series.name} minus InfoNCE" for series in analysis.compared], map(row, analysis.xs)
+    )
 
 
 def _cost_table(analysis: Analysis, condition: Condition) -> str:
@@ -107,7 +100,7 @@ def _cost_table(analysis: Analysis, condition: Condition) -> str:
 
     header = [analysis.x_axis, "loss", "steps", "pairs/s", "MiB per device (estimate)", "rows with a duplicate"]
     cells = [cell for cell in itertools.product(analysis.xs, analysis.series) if analysis.runs(condition, *cell)]
-    return _table(header + ["chosen learning rate"] * analysis.chooses_rate, [row(*cell) for cell in cells])
+    return markdown.table(header + ["chosen learning rate"] * analysis.chooses_rate, [row(*cell) for cell in cells])
 
 
 def _setup(analysis: Analysis) -> str:
@@ -127,7 +120,7 @@ def _setup(analysis: Analysis) -> str:
     facts["Seeds"] = ", ".join(map(str, sorted({row["seed"] for row in analysis.rows})))
     if chances := {metric: chance for metric in analysis.headline if (chance := analysis.chance(metric))}:
         facts["Chance"] = "; ".join(f"{metric} {chance.mean:.2g}" for metric, chance in chances.items())
-    return _table(["", "setup"], [*facts.items(), ("Device", listed("device")), ("Version", listed("version"))])
+    return markdown.table(["", "setup"], [*facts.items(), ("Device", listed("device")), ("Version", listed("version"))])
 
 
 def _method(analysis: Analysis) -> Iterator[str]:
@@ -144,7 +137,7 @@ def _method(analysis: Analysis) -> Iterator[str]:
     if analysis.chooses_rate:
         seeds = sorted({row["seed"] for row in analysis.done if row["index"] not in analysis.used})
         yield (
-            f"Each cell's learning rate was chosen on the validation set {_escaped(analysis.validation)}"
+            f"Each cell's learning rate was chosen on the validation set {markdown.escaped(analysis.validation)}"
             + f", with seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}" * bool(seeds)
             + "."
         )
@@ -165,8 +158,8 @@ def _planning(analysis: Analysis, views: Sequence[efficiency.View]) -> Iterator[
     def critical(needed: dict[int, efficiency.Needed]) -> str:
         return f"{found[0]:,}{' or more' * found[1]}" if (found := efficiency.critical_batch(needed)) else "unknown"
 
-    yield from ("## Planning", f"The batch size with the best mean {_escaped(metric)}:")
-    yield _table(
+    yield from ("## Planning", f"The batch size with the best mean {markdown.escaped(metric)}:")
+    yield markdown.table(
         ["budget", *names],
         [
             [analysis.describe(own), *(best_batch(own, series) for series in analysis.series)]
@@ -181,8 +174,8 @@ def _planning(analysis: Analysis, views: Sequence[efficiency.View]) -> Iterator[
     yield _figure("Examples needed", "examples_needed")
     for view in views:
         rows = [[x, *(examples(own.get(x), x) for own in view.needed.values())] for x in analysis.xs]
-        yield f"### {_escaped(view.title)}"
-        yield _table([BATCH, *names], [*rows, ["critical batch", *map(critical, view.needed.values())]])
+        yield f"### {markdown.escaped(view.title)}"
+        yield markdown.table([BATCH, *names], [*rows, ["critical batch", *map(critical, view.needed.values())]])
 
 
 def _paragraphs(analysis: Analysis, views: Sequence[efficiency.View], *, has_paper: bool) -> Iterator[str]:
@@ -199,9 +192,9 @@ def _paragraphs(analysis: Analysis, views: Sequence[efficiency.View], *, has_pap
         yield "Every score: [results.csv](results.csv), [PNG](all_metrics.png), [PDF](all_metrics.pdf)."
     for condition in analysis.conditions:
         budgets = ", ".join(f"{budget:,}" for budget in sorted({row["examples_seen"] for row in rows}))
-        yield f"## {_escaped(analysis.describe(condition)) or f'{budgets} examples'}"
+        yield f"## {markdown.escaped(analysis.describe(condition)) or f'{budgets} examples'}"
         for metric in analysis.headline:
-            yield from (f"### {_escaped(metric)}", _score_table(analysis, condition, metric))
+            yield from (f"### {markdown.escaped(metric)}", _score_table(analysis, condition, metric))
         yield from ("### Cost and duplicates", _cost_table(analysis, condition))
     if views:
         yield from _planning(analysis, views)
@@ -210,6 +203,6 @@ def _paragraphs(analysis: Analysis, views: Sequence[efficiency.View], *, has_pap
         yield _figure("The published curve, which is not from this sweep", "paper")
     if unfinished := [row for row in rows if row["status"] not in ("done", "dropped")]:
         yield "## Runs without a result"
-        yield _table(
+        yield markdown.table(
             ["run", "status", "reason"], [(row["run"], row["status"], row.get("error") or "") for row in unfinished]
         )

@@ -14,6 +14,15 @@ from siglip_jax.trees import Tree
 
 # A tied output layer may be saved although it is a copy, and older versions saved the rotary frequencies.
 UNUSED = r".*lm_head\.weight|.*inv_freq"
+_FIELDS = {
+    "vocab_size": "vocab_size",
+    "width": "hidden_size",
+    "depth": "num_hidden_layers",
+    "mlp_width": "intermediate_size",
+    "heads": "num_attention_heads",
+    "context_length": "max_position_embeddings",
+    "norm_epsilon": "rms_norm_eps",
+}
 # What `transformers` assumes for the keys that a config.json leaves out.
 _LLAMA = {
     "vocab_size": 32_000,
@@ -80,17 +89,11 @@ def read_decoder(config: dict[str, Any], kind: str | None, name: str) -> Decoder
     )
     rotary, local_rotary = _read_rotaries(config, name)
     return Decoder(
-        vocab_size=config["vocab_size"],
-        width=config["hidden_size"],
-        depth=config["num_hidden_layers"],
-        mlp_width=config["intermediate_size"],
-        heads=heads,
+        **{ours: config[theirs] for ours, theirs in _FIELDS.items()},
         key_heads=config.get("num_key_value_heads") or heads,
         head_width=head_width,
-        context_length=config["max_position_embeddings"],
         query_scale=(config["query_pre_attn_scalar"] if gemma > 1 else head_width) ** -0.5,
         activation=activation if activation == "silu" else read_activation(activation),
-        norm_epsilon=config["rms_norm_eps"],
         biases=("query", "key", "value") if kind == "qwen2" else biases,
         tied=bool(config.get("tie_word_embeddings")),
         rotary=rotary,
@@ -102,6 +105,19 @@ def read_decoder(config: dict[str, Any], kind: str | None, name: str) -> Decoder
         logit_cap=config.get("final_logit_softcapping"),
         attention_cap=config["attn_logit_softcapping"] if gemma == 2 else None,
     )
+
+
+def llama_config(decoder: Decoder) -> dict[str, Any]:
+    """What `read_decoder` reads, for a Llama with plain rotary positions."""
+    return {theirs: getattr(decoder, ours) for ours, theirs in _FIELDS.items()} | {
+        "model_type": "llama",
+        "num_key_value_heads": decoder.key_heads,
+        "head_dim": decoder.head_width,
+        "rope_theta": decoder.rotary.base,
+        "attention_bias": "query" in decoder.biases,
+        "mlp_bias": "mlp" in decoder.biases,
+        "tie_word_embeddings": decoder.tied,
+    }
 
 
 def _local_layers(config: dict[str, Any], kind: str) -> tuple[int, ...]:

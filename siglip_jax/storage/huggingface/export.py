@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from siglip_jax import files
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError, suggest
 from siglip_jax.models.architecture import Architecture
-from siglip_jax.storage.huggingface import configs, hub, names, open_clip
+from siglip_jax.storage.huggingface import configs, hub, names, open_clip, smolvlm
 from siglip_jax.storage.huggingface.model_card import model_card
 from siglip_jax.storage.huggingface.repository import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS
 from siglip_jax.storage.huggingface.weights import to_tensors
-from siglip_jax.storage.models import ModelLike, open_model
+from siglip_jax.storage.models import ModelLike, check_family, open_model
 from siglip_jax.storage.stored_model import StoredModel
 from siglip_jax.storage.tensor_files import write_tensors
 
@@ -53,14 +54,10 @@ def export(
         hub.check_can_push(push)
     elif public:
         raise UserError("--public goes with --push OWNER/NAME.")
-    stored = open_model(model, "dual_encoder")
-    architecture = stored.description.architecture
-    if architecture.image is None or architecture.text is None:
-        raise UserError(
-            f"This model has no {'text' if architecture.image else 'image'} tower, and the format needs both."
-        )
-    weights_name, convert = _FORMATS[format]
-    tensors, settings = convert(stored, push or folder.name)
+    stored, (weights_name, converters) = open_model(model), _FORMATS[format]
+    if stored.description.family not in converters:
+        check_family(stored, "dual_encoder")
+    tensors, settings = converters[stored.description.family](stored, push or folder.name)
     # A loaded model is described by what it came from, as long as its weights are still those.
     origin = getattr(model, "stored", None) if getattr(model, "reference", None) else None
     documents = {name: json.dumps(own, indent=2) for name, own in settings.items()} | {
@@ -73,7 +70,15 @@ def export(
     return Path(folder)
 
 
+def _check_towers(architecture: Architecture) -> None:
+    if architecture.image is None or architecture.text is None:
+        raise UserError(
+            f"This model has no {'text' if architecture.image else 'image'} tower, and the format needs both."
+        )
+
+
 def _for_open_clip(stored: StoredModel, name: str) -> tuple[Tensors, dict[str, Any]]:
+    _check_towers(stored.description.architecture)
     config = open_clip.write_config(stored.description, tokenizer_name=name)
     tensors = to_tensors(open_clip.tensor_names(config["model_cfg"]), stored.read_to_host(stored.shapes))
     return tensors, {OPEN_CLIP_CONFIG: config, "tokenizer_config.json": _tokenizer_config(stored.tokenizer)}
@@ -85,6 +90,7 @@ def _for_transformers(stored: StoredModel, _: str) -> tuple[Tensors, dict[str, A
         stored.description.preprocessing,
         stored.tokenizer,
     )
+    _check_towers(architecture)
     kind = _format_for(architecture)
     assert preprocessing
     eos_id = {"eos": architecture.text.eos_id, "highest_id": configs.LEGACY_EOS}.get(
@@ -111,7 +117,14 @@ def _for_transformers(stored: StoredModel, _: str) -> tuple[Tensors, dict[str, A
     }
 
 
-_FORMATS = {"transformers": ("model.safetensors", _for_transformers), "open_clip": (OPEN_CLIP_WEIGHTS, _for_open_clip)}
+# Each format's file of weights, and how it holds each family.
+_FORMATS: dict[str, tuple[str, dict[str, Callable[[StoredModel, str], tuple[Tensors, dict[str, Any]]]]]] = {
+    "transformers": (
+        "model.safetensors",
+        {"dual_encoder": _for_transformers, "vlm": lambda stored, _: smolvlm.convert(stored)},
+    ),
+    "open_clip": (OPEN_CLIP_WEIGHTS, {"dual_encoder": _for_open_clip}),
+}
 
 
 def _tokenizer_config(tokenizer: Tokenizer) -> dict[str, Any]:

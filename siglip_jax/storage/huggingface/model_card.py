@@ -2,9 +2,10 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from siglip_jax import trees
+from siglip_jax import markdown, trees
+from siglip_jax.storage.description import Description
 from siglip_jax.storage.huggingface.repository import is_hub_id
 from siglip_jax.storage.stored_model import StoredModel
 
@@ -23,50 +24,98 @@ model, preprocess = open_clip.create_model_from_pretrained({name})
 tokenizer = open_clip.get_tokenizer({name})
 logits, _ = model.eval().get_logits(preprocess(Image.open("photo.jpg"))[None], tokenizer(["a cat", "a dog"]))""",
 }
-_SCORE = re.compile(r"(.*/)?(\w*recall@\d+|\w*top\d+|num_images)")
+_GENERATION = """from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model, processor = AutoModelForImageTextToText.from_pretrained({name}), AutoProcessor.from_pretrained({name})
+content = [dict(type="image", image=Image.open("photo.jpg")), dict(type="text", text="What is this?")]
+options = dict(add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")
+inputs = processor.apply_chat_template([dict(role="user", content=content)], **options)
+written = model.generate(**inputs, max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]
+answer = processor.decode(written, skip_special_tokens=True).strip()"""
+_SCORE = re.compile(
+    r"(.*/)?(\w*recall@\d+|\w*top\d+|\w*(answer|caption)_loss|exact_match|num_images|num_conversations)"
+)
+
+
+class _Family(NamedTuple):
+    """What a card says of one kind of model."""
+
+    pipeline: str
+    summary: str
+    facts: dict[str, str]
+    usage: str
+    note: str
+
+
+def _dual_encoder(description: Description, library: str) -> _Family:
+    architecture, text = description.architecture, description.architecture.text
+    facts = {
+        "Text tower": f"{text.depth} layers of width {text.width}; {text.length} tokens, of {text.vocab_size:,}",
+        "Embeddings": f"{architecture.embed_dim} numbers, compared by cosine",
+    }
+    probability = "The sigmoid of a logit is the probability that an image and a text match."
+    note = probability if architecture.has_bias else "The softmax of an image's logits chooses among the texts."
+    summary = "A model that embeds images and texts in one space"
+    return _Family("zero-shot-image-classification", summary, facts, _USAGE[library], note)
+
+
+def _vlm(description: Description, _: str) -> _Family:
+    decoder, tokens = description.architecture.decoder, description.architecture.tokens_per_view
+    facts = {
+        "Decoder": f"{decoder.depth} layers of width {decoder.width}; a context of {decoder.context_length:,} tokens"
+    }
+    views = "cuts a picture into tiles" if description.cropping.by_default else "shows a picture whole, without tiles"
+    note = f"The processor {views}. Each view takes {tokens} tokens."
+    return _Family("image-text-to-text", "A model that answers questions about images", facts, _GENERATION, note)
+
+
+_FAMILIES = {"dual_encoder": _dual_encoder, "vlm": _vlm}
 
 
 def model_card(stored: StoredModel, library: str, folder_name: str, repository: str | None) -> str:
     """Of local files it gives only the last part of the name, since the card may be published."""
-    architecture = stored.description.architecture
-    image, text, run = architecture.image, architecture.text, getattr(stored, "run", None)
+    description, run = stored.description, getattr(stored, "run", None)
+    image, family = description.architecture.image, _FAMILIES[description.family](description, library)
     base = run.config.init_from if run else stored.reference if stored.weight_files() else None
-    header: dict[str, Any] = {"library_name": library, "pipeline_tag": "zero-shot-image-classification"}
+    header: dict[str, Any] = {"library_name": library, "pipeline_tag": family.pipeline}
     header |= {"tags": ["siglip-jax"]} | ({"base_model": base.partition("@")[0]} if base and is_hub_id(base) else {})
     facts = {
         "Image tower": f"{image.depth} layers of width {image.width}; {image.resolution} px, patch {image.patch_size}",
-        "Text tower": f"{text.depth} layers of width {text.width}; {text.length} tokens, of {text.vocab_size:,}",
-        "Embeddings": f"{architecture.embed_dim} numbers, compared by cosine",
+        **family.facts,
         "Parameters": f"{trees.count(stored.shapes):,}",
         "Base model": _public_name(base) if base else "none" if run else "not recorded",
     }
     scores = {}
     if run:
         config, step = run.config, getattr(stored, "step")  # noqa: B009
+        loss = "cross-entropy" if description.chat else config.loss.name
         facts["Training data"] = _public_name(config.data.train) if config.data.train else "a Python data set"
-        facts["Training"] = f"{step:,} steps of {config.batch_size:,} examples, with the {config.loss.name} loss"
+        facts["Training"] = f"{step:,} steps of {config.batch_size:,} examples, with the {loss} loss"
         held_out = "a held-out part of the training data" if config.data.holdout else "none"
         facts["Evaluation data"] = _public_name(config.data.eval) if config.data.eval else held_out
         rows = (row for row in run.rows() if row.get("step") == step)
         scores = {
-            key: value for row in rows for key, value in row.items() if _SCORE.fullmatch(key) and value is not None
+            key: f"{value:.4f}" if isinstance(value, float) else f"{value:,}"
+            for row in rows
+            for key, value in row.items()
+            if _SCORE.fullmatch(key) and value is not None
         }
     name = repository or folder_name
     argument = f"{'hf-hub' if repository else 'local-dir'}:{name}" if library == "open_clip" else name
-    probability = "The sigmoid of a logit is the probability that an image and a text match."
+    # A backtick in a folder's name would end the code that quotes it.
+    quoted, argument = (json.dumps(own).replace("`", "\\x60") for own in (name, argument))
     parts = [
         "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
-        f"# {name.rpartition('/')[2]}",
-        "A model that embeds images and texts in one space, exported from siglip-jax.",
-        _table("", "", facts),
+        f"# {markdown.escaped(name.rpartition('/')[2])}",
+        f"{family.summary}, exported from siglip-jax.",
+        markdown.table(("", ""), facts.items()),
         "## Scores",
-        _table("metric", "value", {k: f"{v:.4f}" if isinstance(v, float) else f"{v:,}" for k, v in scores.items()})
-        if scores
-        else "None were recorded for these weights.",
+        markdown.table(("metric", "value"), scores.items()) if scores else "None were recorded for these weights.",
         "## Use",
-        f"```python\n{_USAGE[library].format(name=json.dumps(argument))}\n```",
-        probability if architecture.has_bias else "The softmax of an image's logits chooses among the texts.",
-        f"In JAX, `siglip_jax.load({json.dumps(name)})` loads it.",
+        f"```python\n{family.usage.format(name=argument)}\n```",
+        family.note,
+        f"In JAX, `siglip_jax.load({quoted})` loads it.",
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -75,8 +124,3 @@ def _public_name(reference: str) -> str:
     if is_hub_id(reference):
         return reference
     return ", ".join(part.partition("#")[0].rstrip("/").rpartition("/")[2] for part in reference.split("::"))
-
-
-def _table(left: str, right: str, rows: dict[str, str]) -> str:
-    lines = [(left, right), ("---", "---"), *rows.items()]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
