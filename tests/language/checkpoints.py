@@ -30,6 +30,27 @@ def word_tokenizer(*controls):
     return definition
 
 
+def said(*texts):
+    """A conversation in LLaVA's form, from a question, its answer, and so on."""
+    return [{"from": ("human", "gpt")[number % 2], "value": text} for number, text in enumerate(texts)]
+
+
+def write_conversations(pairs, folder):
+    """About the coloured shapes: one turn, two turns, two pictures, and none."""
+    for split in ("train", "test"):
+        rows, photos = [], sorted(pairs.glob(f"images/{split}-*.png"))
+        for number, photo in enumerate(photos):
+            (_, colour, place, _), other = photo.name.split("-"), photos[number - 5]
+            rows += [
+                {"image": str(photo), "conversations": said("<image>\nhue", colour)},
+                {"image": str(photo), "conversations": said("at\n<image>", place, "hue", f"a {colour} dot")},
+                {"image": [str(other), str(photo)], "conversations": said("<image> or <image>", colour)},
+                {"conversations": said(f"say {place}", place)},
+            ]
+        (folder / f"{split}.json").write_text(json.dumps(rows))
+    return folder
+
+
 def write_llama(folder, width=32, depth=2):
     definition, rng = word_tokenizer(), np.random.default_rng(0)
     shapes = {"embed_tokens": (definition.get_vocab_size(), width), "norm": (width,)}

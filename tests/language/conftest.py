@@ -1,11 +1,17 @@
 import pytest
 
-from tests.language.checkpoints import write_llama
+from tests.language.checkpoints import write_conversations, write_llama
 
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def conversations(pairs, tmp_path_factory):
+    """A folder with train.json and test.json, in LLaVA's form."""
+    return write_conversations(pairs, tmp_path_factory.mktemp("conversations"))
 
 
 @pytest.fixture(scope="session")

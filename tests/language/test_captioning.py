@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -12,13 +13,17 @@ from scipy.special import log_softmax
 import siglip_jax
 from siglip_jax import sharding, trees
 from siglip_jax.config.loading import resolve
+from siglip_jax.config.schema import DataConfig
 from siglip_jax.data.sources import open_source
+from siglip_jax.data.training_set import TrainingSet
 from siglip_jax.experiments.planning import trainer_without_data
+from siglip_jax.inference.vlm import Answer
+from siglip_jax.models import Compute
 from siglip_jax.storage.models import open_model
-from siglip_jax.tasks.caption import task
+from siglip_jax.tasks.caption import base
 from siglip_jax.tasks.caption.blueprint import Blueprint
 from siglip_jax.training.sizing import Hardware
-from tests.samples import flags, read_jsonl
+from tests.samples import flags, read_jsonl, write_table
 from tests.training.test_step import assert_close
 
 RESAMPLER = {"caption.projector": "resampler", "caption.resampler.latents": 2, "caption.resampler.depth": 1}
@@ -58,13 +63,13 @@ def test_the_score_is_the_cross_entropy_of_the_captions_alone(captioner, pairs):
 def test_a_run_resumes_bit_for_bit_without_the_models_that_it_joined(captioner, captioning, tmp_path, monkeypatch):
     shutil.copytree(captioner, tmp_path / "run")
     shutil.rmtree(tmp_path / "run/checkpoints/120")
-    monkeypatch.setattr(task, "Blueprint", None)
+    monkeypatch.setattr(base, "Blueprint", None)
     siglip_jax.train("caption", tmp_path / "run", captioning)
     jax.tree.map(np.testing.assert_array_equal, weights(tmp_path / "run"), weights(captioner))
 
 
 def test_kept_tokens_train_as_pixels_do(captioner, captioning, tmp_path, monkeypatch):
-    monkeypatch.setattr(task, "MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr(base, "MAX_KEPT_BYTES", 0)
     siglip_jax.train("caption", tmp_path, captioning | {"data.eval": None, "data.holdout": 0, "microbatch_size": 1})
     from_pixels, from_tokens = (
         [row["loss"] for row in read_jsonl(run / "metrics.jsonl")[:20]] for run in (tmp_path, captioner)
@@ -159,12 +164,54 @@ def test_generate_rescore_and_plot(siglip, captioner, trained, pairs, tmp_path):
     assert (json.loads(out)["num_image_tokens"], Image.open(tmp_path / "a.png").width) == (8, 1950)
 
 
+def test_a_data_set_is_captioned_into_a_table_that_training_reads(siglip, captioner, pairs, tmp_path):
+    photos, model = sorted(pairs.glob("images/test-*-left-0.png")), siglip_jax.load(captioner)
+    expected = [answer.text for (answer,) in model.generate_batch(photos, max_new_tokens=8)]
+    assert len(set(expected)) > 1
+    (tmp_path / "set").mkdir()
+    for photo in photos:
+        shutil.copy(photo, tmp_path / "set")
+    (tmp_path / "set/broken.png").write_bytes(b"?")
+    for _ in range(2):  # The table lies among the pictures, and is not taken for their list.
+        status, out, _ = siglip(
+            "generate", captioner, tmp_path / "set", "--out", tmp_path / "set/c.parquet", "--max-new-tokens=8", "--json"
+        )
+        assert (status, len(json.loads(out)["skipped"])) == (0, 1)
+    (tmp_path / "set").rename(tmp_path / "moved")
+    rows = {"image": [photo.read_bytes() for photo in photos] * 2, "group": list(map(str, range(len(photos)))) * 2}
+    siglip_jax.caption(model, write_table(tmp_path / "a.parquet", **rows), tmp_path / "b.parquet", max_new_tokens=8)
+    for table in ("moved/c.parquet", "b.parquet"):
+        records = list(TrainingSet(DataConfig(train=str(tmp_path / table))).parts[0].source)
+        assert [(own.content(), *own.captions) for own in records] == list(zip(rows["image"], expected, strict=False))
+    assert [record.group for record in records] == rows["group"][: len(photos)]
+    for out, message in (("a.parquet", "is not replaced"), ("b.csv", "with .parquet")):
+        with pytest.raises(siglip_jax.UserError, match=message):
+            siglip_jax.caption(model, tmp_path / "moved", tmp_path / out)
+
+
+def test_any_model_that_writes_text_can_caption_and_gets_a_seed_for_each_image(model, pairs, tmp_path):
+    class Counter(siglip_jax.Model):
+        def generate(self, images, prompt=None, *, seed=0):
+            return [Answer(f"{prompt} {seed}", [], True, 0)]
+
+        def generate_batch(self, images, prompts, *, seed):
+            return [self.generate(own, prompts[n], seed=seed + n) for n, own in enumerate(images)]
+
+    description = dataclasses.replace(model.description, family="counter")
+    counter = Counter(description, None, {}, Compute.on(sharding.make_mesh(devices=jax.devices()[:1])))
+    assert siglip_jax.generate(counter, [], "a", seed=3)[0].text == "a 3"
+    siglip_jax.caption(counter, pairs / "train.jsonl", tmp_path / "a.parquet", "a", seed=3)
+    assert pq.read_table(tmp_path / "a.parquet")["caption"].to_pylist() == [f"a {n}" for n in range(3, 51)]
+
+
 def test_mistakes_get_one_message(siglip, captioner, captioning, trained, pairs, tmp_path):
     photo, train = pairs / "images/test-red-left-0.png", ["train", "caption", "--workdir", tmp_path, *flags(captioning)]
     for arguments, message in (
         (["generate", captioner, "--image", photo, "--prompt", "x" * 300], "306 tokens, 4 of them for images"),
         (["generate", captioner, "--image", tmp_path / "none.png"], "no such image"),
         (["generate", captioner, "--image", photo, "--samples=2"], "temperature 0"),
+        (["generate", captioner, pairs / "test.jsonl"], "--out FILE.parquet"),
+        (["export", captioner, "--out", tmp_path / "export"], "only SmolVLM"),
         (["generate", trained, "--image", photo], "is a dual encoder"),
         (["classify", captioner, photo, "--labels=a"], "is a vision-language model"),
         (["rescore", trained, photo, "a", "--samples=3"], "--generator"),

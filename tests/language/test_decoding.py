@@ -6,10 +6,11 @@ import pytest
 from PIL import Image
 from scipy.special import softmax
 
-from siglip_jax import VisionLanguageModel, load, trees
+from siglip_jax import UserError, VisionLanguageModel, load, trees
 from siglip_jax.data.chat import BARE_TEMPLATE, Chat, ChatFormat
 from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.views import Cropping
+from siglip_jax.inference import vlm as inference
 from siglip_jax.models.architecture import ImageTower
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.language import decoder
@@ -43,6 +44,12 @@ ARCHITECTURES = {
         image=TOWER, projector=Projector(kind="gemma3", merge=2), decoder=GEMMA, bidirectional=True
     ),
     "flamingo": VlmArchitecture(image=TOWER, projector=Projector(kind="resampler", resampler=RESAMPLER), decoder=LLAMA),
+    "paligemma": VlmArchitecture(
+        image=TOWER,
+        projector=Projector(kind="linear", merge=2),
+        decoder=dataclasses.replace(GEMMA, gemma_version=2, attention_cap=1.0),
+        prefix_lm=True,
+    ),
 }
 
 
@@ -104,7 +111,7 @@ def test_closed_gates_leave_the_language_model_as_it_is():
     np.testing.assert_allclose(logits(model, [A, B]), expected[0], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ["gemma3", "flamingo"])
 def test_the_module_is_plain_flax_and_the_model_can_be_saved(name, tmp_path):
     model = random_model(name)
     prompt = model.prepare([A, B], "x<image>y<image>z")
@@ -147,6 +154,29 @@ def test_samples_follow_their_seed_and_each_stops_by_itself():
     assert all(
         not set(answer.ids[:-1]) & set(stops) and answer.finished == (answer.ids[-1] in stops) for answer in first
     )
+
+
+def test_a_prefix_is_read_in_both_directions_and_an_answer_is_not():
+    model = random_model("paligemma")
+    prompt = model.prepare([A], "xy")
+    whole = prompt._replace(ids=np.r_[prompt.ids, 7, 8], view=np.r_[prompt.view, -1, -1])
+    variants = [whole._replace(ids=np.where(np.arange(9) == changed, 9, whole.ids)) for changed in (-1, 6, 8)]
+    plain, other_question, other_answer = (model.logits([own])[0] for own in variants)
+    assert np.abs(other_question - plain).max(axis=1).min() > 1e-4
+    assert np.flatnonzero(np.abs(other_answer - plain).max(axis=1)).tolist() == [8]
+    with pytest.raises(UserError, match="prefix"):
+        model.module.apply({"params": model.params}, None, whole.ids[None], whole.view[None])
+
+
+@pytest.mark.parametrize(("name", "devices"), [("paligemma", 2), pytest.param("flamingo", 1, marks=pytest.mark.slow)])
+def test_a_batch_gives_each_prompt_the_samples_that_it_gets_alone(name, devices, monkeypatch):
+    model, options = random_model(name, tuple(range(0, 320, 16))), {"samples": 2, "temperature": 1.0}
+    images, prompts = [[A, B], [C], [], [B]], ["x<image>y<image>z", "x" * 30, "zy", "x"]
+    alone = [model.generate(*own, seed=5 + n, **options) for n, own in enumerate(zip(images, prompts, strict=True))]
+    assert len({len(answer.ids) for answers in alone for answer in answers}) > 3
+    spread = dataclasses.replace(model, compute=Compute.on(make_mesh(devices=jax.devices()[:devices])))
+    monkeypatch.setattr(inference, "_ROWS_AT_ONCE", 4 // devices)
+    assert spread.generate_batch(images, prompts, seed=5, **options) == alone
 
 
 def test_tokens_are_drawn_by_temperature_top_k_and_top_p():

@@ -6,12 +6,17 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from PIL import Image
 
 import siglip_jax
 from siglip_jax import trees
-from siglip_jax.data.conversations import read_example
+from siglip_jax.data.conversations import read_example, read_turns
+from siglip_jax.data.images import decode
+from siglip_jax.data.records import Record
+from siglip_jax.data.sources import open_source
+from siglip_jax.inference.vlm import Sampling
 from siglip_jax.models import Compute
 from siglip_jax.models.language.architecture import Resampler
 from siglip_jax.models.language.flamingo import GatedLayer, PerceiverResampler
@@ -19,7 +24,8 @@ from siglip_jax.models.language.vlm import Vlm
 from siglip_jax.sharding import make_mesh
 from siglip_jax.storage.huggingface.decoders import read_decoder
 from siglip_jax.storage.huggingface.vlm import read_architecture
-from tests.language.checkpoints import word_tokenizer
+from siglip_jax.storage.models import open_model
+from tests.language.checkpoints import said, word_tokenizer
 
 pytestmark = pytest.mark.parity
 
@@ -203,14 +209,14 @@ def test_paligemma(transformers, torch, tmp_path, text):
     ours, expected_ids = load(tmp_path), []
     requests = [([WIDE, TALL], "detect red dot", "<loc0012><loc0900> red dot"), ([SQUARE], "caption en", "top left")]
     for images, question, answer in requests:
-        said = {"images": [images], "text": "<image>" * len(images) + question, "return_tensors": "pt"}
-        turns = read_example([{"from": "human", "value": question}, {"from": "gpt", "value": answer}], len(images))
+        asked = {"images": [images], "text": "<image>" * len(images) + question, "return_tensors": "pt"}
+        turns = read_example(said(question, answer), len(images))
         prompt, targets = ours.chat.sequence(turns, [ours.views(image) for image in images], 16)
-        inputs = processor(**said, suffix=answer)
+        inputs = processor(**asked, suffix=answer)
         np.testing.assert_array_equal(np.where(prompt.ids < 0, 3, prompt.ids), inputs["input_ids"][0, :-1])
         np.testing.assert_array_equal(np.where(targets < 0, -100, targets), inputs.pop("labels")[0, 1:])
         np.testing.assert_allclose(ours.logits([prompt])[0], model(**inputs).logits[0, :-1], atol=1e-4, rtol=0)
-        del (inputs := processor(**said))["labels"]
+        del (inputs := processor(**asked))["labels"]
         written = model.generate(**inputs, max_new_tokens=12, do_sample=False)
         expected_ids.append(written[0, inputs["input_ids"].shape[1] :].tolist())
     answers = ours.generate_batch(*list(zip(*requests, strict=True))[:2], max_new_tokens=12)
@@ -310,6 +316,108 @@ def test_the_resampler_and_the_gated_layers_equal_idefics(transformers, torch):
     gated = GatedLayer(read_decoder(sizes, "llama", ""), Compute())
     found = jax.jit(gated.apply)({"params": params}, x.numpy(), latents.reshape(2, 2, 5, 32).numpy(), view.numpy())
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+SMOL_TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role }}:{{ ' ' if m.content[0].type != 'image' }}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+@pytest.fixture
+def tiny_smolvlm(transformers, torch, tmp_path):
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    controls = "<image>", "<end_of_utterance>", "<fake_token_around_image>", "<global-img>", *tiles
+    pixels = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+    tokenizer = fast_tokenizer(transformers, *controls)
+    transformers.Idefics3Processor(pixels, tokenizer, 4, SMOL_TEMPLATE).save_pretrained(tmp_path / "tiny")
+    text = DECODER | {"model_type": "llama", "eos_token_id": 4, "rms_norm_eps": 1e-3, "rope_theta": 300.0}
+    config = transformers.SmolVLMConfig(vision_config=TOWER, text_config=text, image_token_id=3, pad_token_id=0)
+    shaken(torch, transformers.SmolVLMForConditionalGeneration(config)).save_pretrained(tmp_path / "tiny")
+    return tmp_path / "tiny"
+
+
+def as_messages(record):
+    pictures, messages = iter(map(decode, record.pictures())), []
+    for role, (first, *rest) in record.turns:
+        parts = [{"type": "text", "text": first}]
+        for piece in rest:
+            parts += [{"type": "image", "image": next(pictures)}, {"type": "text", "text": piece}]
+        messages.append({"role": role, "content": [part for part in parts if part.get("text") != ""]})
+    return messages
+
+
+def tokenized(processor, messages, *, ask=False, **options):
+    return processor.apply_chat_template(
+        messages,
+        add_generation_prompt=ask,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=options,
+    )
+
+
+@pytest.mark.parametrize("crops", [False, True])
+def test_a_step_of_tuning_and_its_export(transformers, torch, tiny_smolvlm, conversations, tmp_path, crops):
+    """Plain gradient descent, so that the weights move by the gradient. With crops, the tower trains too."""
+    rows = json.loads((conversations / "test.json").read_text())[:8]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    changes = {"init_from": str(tiny_smolvlm), "data.train": str(tmp_path / "rows.json"), "data.holdout": 0}
+    changes |= {"batch_size": 8, "chat.crops": crops, "freeze.towers": () if crops else ("image",)}
+    changes |= {"optimizer.learning_rate": 0.1, "optimizer.warmup": 0, "optimizer.schedule": "constant"}
+    changes |= {"optimizer.clip_norm": None, "eval.at_start": False}
+    outcome = siglip_jax.train("finetune_vlm", tmp_path / "run", changes, optimizer=optax.identity())
+
+    model = transformers.SmolVLMForConditionalGeneration.from_pretrained(tiny_smolvlm)
+    processor = transformers.Idefics3Processor.from_pretrained(tiny_smolvlm, backend="pil")
+    model.model.vision_model.requires_grad_(crops)
+    records, losses = list(open_source(tmp_path / "rows.json")), []
+    with torch.enable_grad():
+        for messages in map(as_messages, records):
+            inputs = tokenized(processor, messages, do_image_splitting=crops)
+            ids, scores = inputs["input_ids"][0], model(**inputs).logits[0].log_softmax(-1)
+            for turn in range(1, len(messages), 2):
+                start = tokenized(processor, messages[:turn], ask=True, do_image_splitting=crops)["input_ids"].shape[1]
+                losses += [-scores[n - 1, ids[n]] for n in range(start, start + ids[start:].tolist().index(4) + 1)]
+        (loss := torch.stack(losses).mean()).backward()
+    assert outcome.loss == pytest.approx(loss.item(), abs=1e-5)
+    torch.optim.SGD(model.parameters(), 0.1).step()
+
+    folder = siglip_jax.export(tmp_path / "run", tmp_path / "export")
+    exported = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    torch.testing.assert_close(exported.state_dict(), model.state_dict(), atol=2e-6, rtol=0)
+    processor, ours = transformers.AutoProcessor.from_pretrained(folder, backend="pil"), load(tmp_path / "run")
+    assert open_model(folder).description.architecture == ours.description.architecture
+    asked = as_messages(records[1])[:-1]
+    inputs = tokenized(processor, asked, ask=True)
+    np.testing.assert_allclose(
+        ours.logits([ours.prepare(records[1].image, asked)])[0], exported(**inputs).logits[0], atol=1e-4, rtol=0
+    )
+    (answer,) = ours.generate(records[1].image, rows[1]["conversations"][:-1], max_new_tokens=12)
+    assert answer.ids == exported.generate(**inputs, max_new_tokens=12)[0, answer.prompt_tokens :].tolist()
+
+
+def test_smolvlm2_gives_the_same_logits_and_answer_over_several_turns(transformers, torch):
+    from transformers.models.smolvlm import SmolVLMImageProcessorPil
+
+    # Its own processor needs torchvision, for video. For pictures it does what this one does.
+    name, photo = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", DOCS / "images/cat.jpg"
+    tokenizer, pixels = transformers.AutoTokenizer.from_pretrained(name), SmolVLMImageProcessorPil.from_pretrained(name)
+    processor = transformers.Idefics3Processor(pixels, tokenizer, 64, tokenizer.chat_template)
+    turns = said("<image>\nHow many animals are there?", "1", "Which kind?")
+    messages = as_messages(Record("", str(photo), turns=read_turns(turns, 1)))
+    inputs, ours = tokenized(processor, messages, ask=True, do_image_splitting=False), load(name)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    expected = model.generate(
+        **inputs, max_new_tokens=6, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    read = ours.read(ours.prepare(photo, turns, crops=False))
+    np.testing.assert_allclose(read.logits, expected.logits[0], atol=1e-4, rtol=0)
+    (answer,) = ours.answer(read, Sampling(max_new_tokens=6))
+    assert answer.ids == expected.sequences[0, answer.prompt_tokens :].tolist()
+    assert "cat" in answer.text.lower()
 
 
 @pytest.fixture(scope="module")
