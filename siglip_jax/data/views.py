@@ -102,7 +102,9 @@ def _tiles(picture: Image.Image, preprocessing: Preprocessing, longest_edge: int
     if crops:
         picture = resized(picture, math.ceil(max(picture.size) / side) * side, side)
     columns, rows = picture.width // side, picture.height // side
-    pixels, places = np.asarray(picture), np.ndindex(rows, columns) if crops and rows * columns > 1 else ()
+    pixels, places = (
+        (np.asarray(picture), np.ndindex(rows, columns)) if crops and rows * columns > 1 else (np.empty(0), ())
+    )
     tiles = [
         View(
             pixels[row * side : (row + 1) * side, column * side : (column + 1) * side],

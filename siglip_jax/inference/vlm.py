@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ from siglip_jax.inference.passes import in_passes
 from siglip_jax.models.compute import Compute
 from siglip_jax.models.language import generation
 from siglip_jax.models.language.masks import Positions, positions_in
-from siglip_jax.models.language.vlm import Vlm
+from siglip_jax.models.language.vlm import TOWER_TOKENS_ON_A_CPU, Vlm
 from siglip_jax.trees import Tree
 
 Images = Iterable[ImageLike] | ImageLike
@@ -86,6 +86,16 @@ def _rounded_up(length: int) -> int:
     return -(-length // _LENGTH_STEP) * _LENGTH_STEP
 
 
+def _power_of_two(at_least: float) -> int:
+    return 2 ** max(math.ceil(at_least) - 1, 0).bit_length()
+
+
+def _padded_length(prompt: Prompt) -> int:
+    """Views fill whole multiples of the step, so a few words beside them would otherwise take another."""
+    words = int(np.sum(prompt.ids >= 0))
+    return len(prompt.ids) - words + min(_power_of_two(max(words, 16)), _rounded_up(words))
+
+
 class VisionLanguageModel(Model):
     """Its `batch_size` is the number of views per device in one pass of the image tower."""
 
@@ -127,7 +137,7 @@ class VisionLanguageModel(Model):
             raise UserError(f"The tokenizer gave the id {prepared.ids.max()}, but the model has {known} tokens.")
         return prepared
 
-    def features(self, items: Iterable[Any], to_pixels: Callable[[Any], np.ndarray]) -> Iterator[np.ndarray]:
+    def features(self, items: Collection[Any], to_pixels: Callable[[Any], np.ndarray]) -> Iterator[np.ndarray]:
         """What the projector reads of each item."""
         tower = functools.partial(
             _features,
@@ -135,8 +145,9 @@ class VisionLanguageModel(Model):
             self.preprocessing,
             self.params["image"],
         )
-        tokens = 1024 if sharding.platform_of(self.mesh) == "cpu" else 8192
+        tokens = TOWER_TOKENS_ON_A_CPU if sharding.platform_of(self.mesh) == "cpu" else 8192
         rows = self.batch_size or int(np.clip(tokens // self.description.architecture.image.tokens, 1, 16))
+        rows = min(rows, _power_of_two(len(items) / self.mesh.size))
         for batch in in_passes(tower, items, lambda chunk: np.stack(list(map(to_pixels, chunk))), self.mesh, rows):
             yield from batch
 
@@ -151,7 +162,7 @@ class VisionLanguageModel(Model):
 
     def _inputs(self, prompts: Sequence[Prompt]) -> tuple[np.ndarray, Positions, Any]:
         """Sequences are padded on the left."""
-        length = _rounded_up(max(len(prompt.ids) for prompt in prompts))
+        length = max(map(_padded_length, prompts))
         ids, position, view = np.full((3, len(prompts), length), -1, np.int32)
         for row, prompt in enumerate(prompts):
             own = np.s_[row, length - len(prompt.ids) :]
@@ -229,7 +240,7 @@ class VisionLanguageModel(Model):
 
     def _padded_count(self, prompts: int) -> int:
         """A power of two for each device, so that few programs are compiled. One prompt is not spread."""
-        return 1 if prompts == 1 else self.mesh.size * 2 ** (-(-prompts // self.mesh.size) - 1).bit_length()
+        return 1 if prompts == 1 else self.mesh.size * _power_of_two(prompts / self.mesh.size)
 
     def _module_for(self, rows: int) -> Any:
         return self.module if rows == 1 else self.description.module(self.compute)

@@ -89,6 +89,17 @@ def test_pixels_microbatches_and_fsdp_train_as_kept_tokens_do(tuned, tuning, tmp
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_lora_learns_in_the_decoders_kernels_alone_and_loads_merged(tuning, captioner, tmp_path):
+    outcome = siglip_jax.train("finetune_vlm", tmp_path, tuning | {"lora.rank": 4, "microbatch_size": 1})
+    assert outcome.scores["answer_loss"] < outcome.before["answer_loss"] / 2
+    assert siglip_jax.evaluate(tmp_path) == pytest.approx(outcome.scores, rel=1e-4)
+    first, last = weights(captioner), weights(tmp_path)
+    moved = {name: last[name] - first[name] for name in first if name.startswith("decoder/")}
+    ranks = {name: np.linalg.matrix_rank(change, tol=1e-5) for name, change in moved.items()}
+    assert ranks == {name: 4 * name.endswith("/kernel") for name in moved}
+
+
 @pytest.mark.parametrize("joined", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_gradient_is_the_same_in_any_layout_and_with_logits_in_pieces(tuning, trained, llama, joined, monkeypatch):
     """The second model is a new one with a resampler, whose tower trains too."""

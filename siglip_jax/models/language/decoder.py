@@ -21,6 +21,7 @@ from siglip_jax.sharding import gathered
 
 # A longer prompt attends in pieces, so that its scores take memory in proportion to its length.
 _QUERIES_AT_ONCE = 2048
+_FEW_ROWS = 64
 
 
 class Cache(NamedTuple):
@@ -187,11 +188,12 @@ class LanguageDecoder(nn.Module):
     def logits(self, x: Tokens) -> Float[Array, "batch tokens vocabulary"]:
         compute, cap = self.compute, self.decoder.logit_cap
         rows, table = (own.astype(compute.dtype) for own in (self.final_norm(x.reshape(-1, x.shape[-1])), self.output))
-        logits = jnp.einsum(
-            "rw,vw->rv",
-            rows,
-            gathered(table, compute.mesh),
-            precision=compute.precision,
-            preferred_element_type=jnp.float32,
-        )
+        product = functools.partial(jnp.einsum, precision=compute.precision, preferred_element_type=jnp.float32)
+        table = gathered(table, compute.mesh)
+        if 1 < len(rows) <= _FEW_ROWS and jax.default_backend() == "cpu":
+            # A CPU's product first copies its right operand into blocks, which takes as long as the rest for few rows.
+            # The barriers keep XLA from turning it round again.
+            logits = jax.lax.optimization_barrier(product("vw,wr->vr", table, jax.lax.optimization_barrier(rows.T))).T
+        else:
+            logits = product("rw,vw->rv", rows, table)
         return (cap * jnp.tanh(logits / cap) if cap else logits).reshape(*x.shape[:-1], -1)

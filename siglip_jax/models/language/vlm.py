@@ -1,5 +1,6 @@
 """A whole vision-language model."""
 
+import functools
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -16,8 +17,10 @@ from siglip_jax.models.language.masks import Positions, positions_in
 from siglip_jax.models.language.projectors import Projection, merge_patches
 from siglip_jax.models.layers import Tokens
 from siglip_jax.models.towers import ImageEncoder
-from siglip_jax.sharding import shard_rows
+from siglip_jax.sharding import platform_of, shard_rows
 
+# A CPU's tower is fastest with this many at once. With four times as many, its attention takes twice as long for each.
+TOWER_TOKENS_ON_A_CPU = 1024
 # What a projector makes of each row's views.
 Projected = Float[Array, "batch views tokens width"]
 
@@ -61,7 +64,13 @@ class Vlm(Network):
     def features_of_rows(
         self, pixels: Float[Array, "batch views side side 3"]
     ) -> Float[Array, "batch views tokens width"]:
-        features = self.features(jax.lax.collapse(jnp.asarray(pixels), 0, 2))
+        views, mesh = jax.lax.collapse(jnp.asarray(pixels), 0, 2), self.compute.mesh
+        is_large = self.architecture.image.tokens >= TOWER_TOKENS_ON_A_CPU
+        if self.frozen_tower and is_large and mesh and mesh.size == 1 and platform_of(mesh) == "cpu":
+            tower = functools.partial(self.clone(parent=None).apply, self.variables, method="features")
+            features: Any = jax.lax.map(tower, views[:, None])[:, 0]
+        else:
+            features = self.features(views)
         return features.reshape(*pixels.shape[:2], *features.shape[1:])
 
     def project(self, features: Float[Array, "batch views tokens width"]) -> Projected:

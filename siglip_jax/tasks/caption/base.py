@@ -68,6 +68,10 @@ class VlmTask(Task):
     def _blueprint(self) -> Blueprint:
         return Blueprint(self.config)
 
+    def is_pretrained(self, part: str) -> bool:
+        """What lies between the two may be new, so LoRA leaves it to be trained whole."""
+        return part in ("image", "decoder")
+
     def shapes(self) -> Tree:
         return self.description.module().shapes()
 

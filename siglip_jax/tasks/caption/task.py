@@ -108,7 +108,7 @@ class Caption(VlmTask):
         for rows, tokens in zip(rows_of_image.values(), features, strict=True):
             for row in rows:
                 records[row] = dataclasses.replace(records[row], image=tokens)
-        return Part(Selection(part.source, records), part.excludes)
+        return dataclasses.replace(part, source=Selection(part.source, records))
 
     def scorer(self, source: Source, data: TrainingSet | None) -> CaptionScorer:
         return CaptionScorer(source, self.text_length)
