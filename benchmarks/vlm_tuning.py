@@ -9,7 +9,6 @@ The released model does not know the ten names. So it is also asked with a list 
 import argparse
 import itertools
 import json
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -78,8 +77,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     reuse_freed_memory()
-    logging.getLogger("siglip_jax").addHandler(logging.StreamHandler())
-    logging.getLogger("siglip_jax").setLevel(logging.INFO)
     out, seen = args.out.absolute(), {}
     write_questions(args.fashion / "train.parquet", out / "train", args.train)
     rows = write_questions(args.fashion / "test.parquet", out / "test", args.test)

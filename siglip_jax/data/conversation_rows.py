@@ -21,6 +21,8 @@ from siglip_jax.data.views import WHOLE, Cropping, View, cut_views, most_views
 
 Conversation = tuple[Turn, ...]
 ONE_VIEW = (View(np.empty(0), WHOLE),)
+# All rows are padded to the longest, so one very long conversation must not set their length.
+_USUAL_TEXT_TOKENS = 2048
 
 
 class Sizes(NamedTuple):
@@ -64,6 +66,10 @@ class ConversationEncoder:
         images = [self.most_views] * sum(len(turn.pieces) - 1 for turn in turns)
         prompt, targets = self.chat.sequence(turns, images, self.tokens_per_view)
         return Sizes(len(prompt.ids), int(np.sum(targets >= 0)), len(prompt.views))
+
+    def usual_limit(self, views: int) -> int:
+        """Of a row's length, where none is set."""
+        return _USUAL_TEXT_TOKENS + views * self.tokens_per_view
 
     def row(
         self, name: str, turns: Conversation, images: Sequence[Sequence[View]], sizes: Sizes

@@ -1,6 +1,8 @@
 """How well a vision-language model predicts the answers in conversations."""
 
+import contextlib
 import functools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,9 +13,9 @@ import numpy as np
 
 from siglip_jax import sharding
 from siglip_jax.data.chat import Chat
-from siglip_jax.data.conversation_rows import Conversation, ConversationEncoder, Sizes, largest, stacked_views
+from siglip_jax.data.conversation_rows import ConversationEncoder, Sizes, largest, stacked_views
 from siglip_jax.data.images import BrokenExample
-from siglip_jax.data.records import Record, Source
+from siglip_jax.data.records import Source
 from siglip_jax.data.sampling import chunks
 from siglip_jax.data.training_set import Part
 from siglip_jax.data.views import View
@@ -27,6 +29,7 @@ from siglip_jax.models.language.vlm import Vlm
 from siglip_jax.storage.description import Description
 
 _RECORDS_PER_DEVICE = 16
+log = logging.getLogger(__name__)
 
 
 def encoder_for(description: Description, chat: Chat, *, crops: bool) -> ConversationEncoder:
@@ -54,22 +57,29 @@ def _totals(vlm: Vlm, params: Any, rows: dict[str, jax.Array]) -> jax.Array:
 
 
 class AnswerScorer:
-    """Conversations are cut only at the end of the context. A `frozen_tower`'s tokens are kept if they are few."""
+    """Conversations are cut at `length`, as in training. A `frozen_tower`'s tokens are kept if they are few."""
 
     metrics, headline_metrics = ("answer_loss", "exact_match"), ("answer_loss",)
 
-    def __init__(self, source: Source, *, crops: bool = False, frozen_tower: bool = False) -> None:
-        self.source, self._part, self._crops, self._frozen_tower = source, Part(source), crops, frozen_tower
+    def __init__(
+        self, source: Source, *, length: int | None = None, crops: bool = False, frozen_tower: bool = False
+    ) -> None:
+        self.source, self._part = source, Part(source)
+        self._length, self._crops, self._frozen_tower = length, crops, frozen_tower
         require_answers(self._part)
         self._kept: list[dict[str, np.ndarray]] = []
 
     def check(self) -> None:
         checked_records(self.source, "label" if self._part.prompts else "caption")
 
-    def _conversations(self, encoder: ConversationEncoder, record: Record) -> list[Conversation]:
-        if record.problem or not (conversations := encoder.conversations(self._part, record)):
-            raise BrokenExample(f"{record.name}: {record.problem or 'has no caption'}")
-        return conversations
+    def _sizes(self, encoder: ConversationEncoder, context: int) -> Sizes:
+        measured = []
+        for record in self.source:
+            if record.problem or not (conversations := encoder.conversations(self._part, record)):
+                raise BrokenExample(f"{record.name}: {record.problem or 'has no caption'}")
+            with contextlib.suppress(BrokenExample):  # `_rows` names it.
+                measured += list(map(encoder.measure, conversations))
+        return largest(measured, min(context, self._length or encoder.usual_limit(largest(measured, context).views)))
 
     def _rows(self, model: VisionLanguageModel, encoder: ConversationEncoder, sizes: Sizes) -> Iterator[Any]:
         like = np.zeros((sizes.views, *model.description.architecture.feature_shape), np.float32)
@@ -79,16 +89,19 @@ class AnswerScorer:
             features = model.features(views, lambda view: view.pixels)
             for record, own in zip(records, images, strict=True):
                 model.between_batches()
-                image = {"image": stacked_views([next(features) for picture in own for _ in picture], like)}
-                for turns in self._conversations(encoder, record):
-                    yield image | encoder.row(record.name, turns, own, sizes)
+                tokens, image = [next(features) for picture in own for _ in picture], None
+                for turns in encoder.conversations(self._part, record):
+                    try:
+                        row = encoder.row(record.name, turns, own, sizes)
+                    except BrokenExample as error:  # The data is sound, and only this model cannot read it.
+                        log.warning("Left out of the scores: %s", error)
+                        continue
+                    yield row | {"image": (image := stacked_views(tokens, like) if image is None else image)}
 
     def __call__(self, model: VisionLanguageModel) -> Scores:
         """The loss is a mean over answer tokens, in nats. A conversation matches if all of its answers do."""
-        architecture, encoder = (
-            model.description.architecture,
-            encoder_for(model.description, model.chat, crops=self._crops),
-        )
+        architecture, where = model.description.architecture, self.source.location.where
+        encoder = encoder_for(model.description, model.chat, crops=self._crops)
 
         def stacked(chunk: Sequence[Any]) -> Any:
             return jax.tree.map(lambda *rows: np.stack(rows), *chunk)
@@ -98,17 +111,17 @@ class AnswerScorer:
             return _totals(Vlm(architecture, model.compute), model.params, rows)
 
         try:
-            measured = (encoder.measure(own) for record in self.source for own in self._conversations(encoder, record))
-            sizes = largest(measured, architecture.decoder.context_length)
+            sizes = self._sizes(encoder, architecture.decoder.context_length)
             rows: Any = self._rows(model, encoder, sizes)
             size = 4 * self.source.size * sizes.views * math.prod(architecture.feature_shape)
             if self._frozen_tower and size <= MAX_KEPT_BYTES:
                 rows = self._kept = self._kept or list(rows)
             at_once = int(np.clip(1024 // sizes.length, 1, _RECORDS_PER_DEVICE))
-            totals = np.concatenate(list(in_passes(score, rows, stacked, model.mesh, at_once)), dtype=np.float64)
+            passes = list(in_passes(score, rows, stacked, model.mesh, at_once))
         except BrokenExample as error:
-            raise UserError(
-                f"In the evaluation data {self.source.location.where}, {error}. Mend or remove it."
-            ) from None
+            raise UserError(f"In the evaluation data {where}, {error}. Mend or remove it.") from None
+        if not passes:
+            raise UserError(f"The model can read none of the conversations in {where}.")
+        totals = np.concatenate(passes, dtype=np.float64)
         loss, tokens, matches = totals.sum(axis=0).tolist()
         return {"answer_loss": loss / tokens, "exact_match": matches / len(totals), "num_conversations": len(totals)}

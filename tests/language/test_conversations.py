@@ -90,7 +90,7 @@ def test_a_row_that_is_cut_does_not_teach_a_stop():
 
 ROWS = [
     {"id": 1, "conversations": [{"from": "gpt", "value": "hello"}, *said("2 + 2?", 4, "thanks")]},
-    {"id": 2, "image": "coco\\0.png", "conversations": said("<image>\nwhat?", "a dot")},
+    {"id": 2, "image": "coco\\0.png", "conversations": said("<image>\nwhat?", "a\xa0dot")},
     {"images": ["coco/0.png", "coco/1.png"], "messages": [{"role": "user", "content": "which?"}, *said("", "1")[1:]]},
     {"image": "coco/1.png", "question": "how many?", "answer": 3},
     {"image": None, "conversations": said("<image>\nwhat?", "a dot")},

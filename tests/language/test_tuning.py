@@ -139,6 +139,14 @@ def test_captions_are_answers_and_a_broken_conversation_gives_way(tuning, pairs,
     assert {problem.rpartition("/")[2] for problem in broken} == {"absent.png: there is no such image file"}
 
 
+def test_a_question_that_fills_the_context_is_left_out_of_the_scores(captioner, tmp_path):
+    rows = [{"conversations": said("x" * length, "red")} for length in (300, 1)]
+    model = siglip_jax.load(captioner, mesh=sharding.make_mesh(devices=jax.devices()[:1]))
+    assert siglip_jax.evaluate(model, captions=write_jsonl(tmp_path / "a.jsonl", rows))["num_conversations"] == 1
+    with pytest.raises(siglip_jax.UserError, match="can read none"):
+        siglip_jax.evaluate(model, captions=write_jsonl(tmp_path / "a.jsonl", rows[:1]))
+
+
 def test_a_plan_counts_the_decoders_gradients(tuning):
     whole, first_stage = (
         siglip_jax.plan("finetune_vlm", "v5e-4", tuning | {"chat.length": 64, "freeze.towers": towers})

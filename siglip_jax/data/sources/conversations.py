@@ -14,7 +14,7 @@ from siglip_jax.data.images import BrokenExample
 from siglip_jax.data.location import Location, canonical_field
 from siglip_jax.data.records import ListedSource, Record, as_text, as_texts, match_fields
 from siglip_jax.data.sampling import chunks
-from siglip_jax.data.sources.table import Table, TableSource, image_name, image_path
+from siglip_jax.data.sources.table import Table, TableSource, image_name, image_path, plain_spaces
 from siglip_jax.errors import UserError
 
 _SCHEMA = pa.schema([(name, pa.large_string()) for name in ("image", "split", "conversation")])
@@ -47,6 +47,7 @@ def conversation_record(name: str, messages: Any, images: list[Any], group: str 
         turns = read_example(messages, len(images))
     except BrokenExample as error:
         return Record(name, problem=str(error))
+    turns = tuple(turn._replace(pieces=tuple(str(plain_spaces(own)) for own in turn.pieces)) for turn in turns)
     answers = tuple(turn.pieces[0] for turn in turns if turn.role == "assistant")
     return Record(name, images[0] if images else b"", answers, group=group, turns=turns, more_images=tuple(images[1:]))
 

@@ -94,7 +94,7 @@ def collect_rows(path: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> pa
             if not image:
                 raise UserError(f"{path}, {place}: the image is not named. Fill it in, or delete the row.")
             for caption in captions or (None,):
-                yield image, *map(_plain, (caption, label, group, split))
+                yield image, *map(plain_spaces, (caption, label, group, split))
 
     flat, batches = iter(flatten()), []
     while chunk := list(itertools.islice(flat, 16_384)):
@@ -102,7 +102,7 @@ def collect_rows(path: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> pa
     return pa.Table.from_batches(batches, _SCHEMA)
 
 
-def _plain(text: str | None) -> str | None:
+def plain_spaces(text: str | None) -> str | None:
     """Without the no-break spaces of text pasted from a page."""
     return text and text.replace("\xa0", " ")
 

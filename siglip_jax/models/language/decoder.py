@@ -17,7 +17,7 @@ from siglip_jax.models.language.architecture import Decoder, Rotary
 from siglip_jax.models.language.masks import Positions, visible
 from siglip_jax.models.layers import ACTIVATIONS, RmsNorm, Tokens, attend, dense, join_heads, split_heads
 from siglip_jax.models.transformer import rematerialised
-from siglip_jax.sharding import gathered
+from siglip_jax.sharding import gathered, platform_of
 
 # A longer prompt attends in pieces, so that its scores take memory in proportion to its length.
 _QUERIES_AT_ONCE = 2048
@@ -190,7 +190,8 @@ class LanguageDecoder(nn.Module):
         rows, table = (own.astype(compute.dtype) for own in (self.final_norm(x.reshape(-1, x.shape[-1])), self.output))
         product = functools.partial(jnp.einsum, precision=compute.precision, preferred_element_type=jnp.float32)
         table = gathered(table, compute.mesh)
-        if 1 < len(rows) <= _FEW_ROWS and jax.default_backend() == "cpu":
+        platform = platform_of(compute.mesh) if compute.mesh else jax.default_backend()
+        if 1 < len(rows) <= _FEW_ROWS and platform == "cpu":
             # A CPU's product first copies its right operand into blocks, which takes as long as the rest for few rows.
             # The barriers keep XLA from turning it round again.
             logits = jax.lax.optimization_barrier(product("vw,wr->vr", table, jax.lax.optimization_barrier(rows.T))).T

@@ -35,8 +35,6 @@ from siglip_jax.trees import Tree
 
 # The records of each source that are measured.
 MEASURED = 4096
-# Every row is padded to one length. Unless that is set, it leaves no more than this for the text.
-_USUAL_TEXT_TOKENS = 2048
 log = logging.getLogger(__name__)
 
 
@@ -77,8 +75,7 @@ class Conversations(VlmTask):
         views = (
             len(encoder.most_views) * settings.images if settings.images else max(needed.views, len(encoder.most_views))
         )
-        usual = _USUAL_TEXT_TOKENS + views * encoder.tokens_per_view
-        length = settings.length or min(usual, needed.length if self._measured else context)
+        length = settings.length or min(encoder.usual_limit(views), needed.length if self._measured else context)
         # Logits are made for the answers alone, if the most that a row has is known.
         is_known = self._measured and all(part.source.size <= MEASURED for part in parts)
         return Sizes(length, min(needed.answers, length) if is_known else length, views)
@@ -170,4 +167,6 @@ class Conversations(VlmTask):
         return dict(zip(usable, tokens, strict=True))
 
     def scorer(self, source: Source, data: TrainingSet | None) -> AnswerScorer:
-        return AnswerScorer(source, crops=self.config.chat.crops, frozen_tower=self._frozen_tower)
+        return AnswerScorer(
+            source, length=self.config.chat.length, crops=self.config.chat.crops, frozen_tower=self._frozen_tower
+        )
