@@ -65,6 +65,8 @@ class Blueprint:
         if not start.description.architecture.image or not start.description.preprocessing:
             raise UserError(f"{start.reference} has no image tower.")
         image = blueprint.configured_tower("image", config, start.description.architecture.image)
+        # A view is a square, which a NaFlex tower reads as any other does.
+        image = dataclasses.replace(image, max_patches=None)
         architecture = VlmArchitecture(
             image=image,
             projector=_projector(config.caption, image.grid),
@@ -77,7 +79,9 @@ class Blueprint:
         description = Description(
             family="vlm",
             architecture=architecture,
-            preprocessing=start.description.preprocessing.at_resolution(image.resolution),
+            preprocessing=start.description.preprocessing.at_resolution(image.resolution).with_budget(
+                None, image.patch_size
+            ),
             chat=form if config.caption.chat_template else dataclasses.replace(form, template=CAPTION_TEMPLATE),
         )
         return description, language.chat
