@@ -104,10 +104,13 @@ def attend(
     values: Float[Array, "*heads keys head"],
     mask: Bool[Array, "*#heads #queries keys"] | None,
     compute: Compute,
+    *,
+    cap: float | None = None,
 ) -> Float[Array, "*heads queries head"]:
     """The queries come already scaled. One that may see no key reads the mean of all values."""
     product = functools.partial(jnp.einsum, precision=compute.precision)
     scores = product("...qd,...kd->...qk", queries, keys, preferred_element_type=jnp.float32)
+    scores = cap * jnp.tanh(scores / cap) if cap else scores
     scores = scores if mask is None else jnp.where(mask, scores, -1e30)
     with jax.softmax_custom_jvp(True):  # The backward pass then keeps one array of attention weights, and not two.
         weights = jax.nn.softmax(scores)

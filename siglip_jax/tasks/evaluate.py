@@ -74,10 +74,13 @@ def evaluate(
     if not (retrieval or zeroshot or probe):
         if not captions:
             return _own_scores(model, templates, details, dtype)
+        from siglip_jax.evaluation.answers import AnswerScorer
         from siglip_jax.evaluation.captions import CaptionScorer
 
         details.check([], has_labels=False, has_pairs=False)
-        return CaptionScorer(open_source(captions), _CAPTION_TOKENS)(as_vlm(model, dtype))
+        source = open_source(captions)
+        scorer = AnswerScorer(source) if source.has_conversations else CaptionScorer(source, _CAPTION_TOKENS)
+        return scorer(as_vlm(model, dtype))
     if captions:
         raise UserError(
             "--captions is for a vision-language model, and the other kinds of data are for a dual encoder."
