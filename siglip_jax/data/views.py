@@ -68,6 +68,13 @@ def cut_views(picture: Image.Image, preprocessing: Preprocessing, cropping: Crop
     ]
 
 
+def most_views(preprocessing: Preprocessing, cropping: Cropping) -> list[View]:
+    """The views of a picture that is cut into as many as any can be."""
+    edge, short = cropping.longest_edge or _MAX_TILED_EDGE, cropping.min_crop
+    size = (edge, edge) if cropping.kind == "tiles" else (short * max(cropping.max_crops, 2), short)
+    return cut_views(Image.new("RGB", size), preprocessing, cropping, crops=True)
+
+
 def _centred(across: float, down: float) -> Box:
     return (1 - across) / 2, (1 - down) / 2, (1 + across) / 2, (1 + down) / 2
 
@@ -95,7 +102,9 @@ def _tiles(picture: Image.Image, preprocessing: Preprocessing, longest_edge: int
     if crops:
         picture = resized(picture, math.ceil(max(picture.size) / side) * side, side)
     columns, rows = picture.width // side, picture.height // side
-    pixels, places = np.asarray(picture), np.ndindex(rows, columns) if crops and rows * columns > 1 else ()
+    pixels, places = (
+        (np.asarray(picture), np.ndindex(rows, columns)) if crops and rows * columns > 1 else (np.empty(0), ())
+    )
     tiles = [
         View(
             pixels[row * side : (row + 1) * side, column * side : (column + 1) * side],

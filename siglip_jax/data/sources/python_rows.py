@@ -1,6 +1,7 @@
 """Any Python object with `__len__` and `__getitem__` whose rows are dicts, such as a Hugging Face or Grain data set."""
 
 import contextlib
+import dataclasses
 import io
 import os
 import sys
@@ -15,6 +16,7 @@ from siglip_jax.data.images import BrokenExample, decode
 from siglip_jax.data.location import Location
 from siglip_jax.data.records import ListedSource, Record, as_text, as_texts, match_fields, short_hash
 from siglip_jax.data.regions import as_boxes
+from siglip_jax.data.sources.conversations import conversation_record, holds_conversations, messages_in
 from siglip_jax.errors import UserError
 
 _NAME = "the Python data set"
@@ -43,11 +45,12 @@ class PythonRows(ListedSource):
             self.location, self.fields, ("image", "embedding", "caption", "label", "group", "boxes")
         )
         self._image = self._names.get("embedding") or self._names.get("image")
-        if not self._image:
+        self.has_conversations = any(holds_conversations(self.location, row) for row in sample)
+        if not (self._image or self.has_conversations):
             raise UserError(f'Each row of {_NAME} needs an "image". Found: {", ".join(self.fields) or "none"}.')
         self.has_captions, self.has_labels = "caption" in self._names, "label" in self._names
         if "embedding" in self._names:
-            self.embedding_dim = next((np.size(row[self._image]) for row in sample if self._image in row), None)
+            self.embedding_dim = next((np.size(row[str(self._image)]) for row in sample if self._image in row), None)
         if names := getattr(getattr(rows, "features", {}).get(self._names.get("label")), "names", None):
             self.classes, self.declares_classes = tuple(names), True  # Hugging Face's ClassLabel.
         self.contents, again = (files.digest([_summary(self[number]) for number in numbers]) for _ in range(2))
@@ -82,8 +85,13 @@ class PythonRows(ListedSource):
         caption, label, group = (_plain(row.get(self._names.get(role, ""))) for role in ("caption", "label", "group"))
         if self.classes and isinstance(label, int):
             label = self.classes[label] if 0 <= label < len(self.classes) else None
-        extras = {str(key): _numbers(value) for key, value in row.items() if key != self._image}
+        pictures = self._image, *["images"] * self.has_conversations
+        extras = {str(key): _numbers(value) for key, value in row.items() if key not in pictures}
+        numbers = {key: value for key, value in extras.items() if value is not None}
         try:
+            if self.has_conversations:
+                record = conversation_record(name, messages_in(row), self._pictures(row), as_text(group))
+                return dataclasses.replace(record, extras=numbers)
             return Record(
                 name,
                 self._content(row.get(str(self._image))),
@@ -91,10 +99,15 @@ class PythonRows(ListedSource):
                 as_text(label),
                 as_text(group),
                 boxes=as_boxes(row.get(self._names.get("boxes", ""))),
-                extras={key: value for key, value in extras.items() if value is not None},
+                extras=numbers,
             )
         except BrokenExample as error:
             return Record(name, problem=str(error))
+
+    def _pictures(self, row: Mapping[str, Any]) -> list[Any]:
+        """A conversation's, of which there may be any number."""
+        images: Any = next((row[key] for key in (self._image or "image", "images") if row.get(key) is not None), [])
+        return [self._content(own) for own in (images if isinstance(images, list | tuple) else [images])]
 
     def _content(self, image: Any) -> bytes | str | np.ndarray:
         if self.embedding_dim:
@@ -138,6 +151,6 @@ def _numbers(value: Any) -> np.ndarray | None:
 def _summary(record: Record) -> list[Any]:
     extras = {name: short_hash(array.tobytes()).hex() for name, array in (record.extras or {}).items()}
     try:
-        return [record.picture_key().hex(), record.captions, record.label, record.group, extras]
+        return [record.picture_key().hex(), record.captions, record.label, record.group, extras, *record.turns]
     except BrokenExample:
         return []

@@ -1,4 +1,4 @@
-"""A decoder of the Llama family or of Gemma 3, with its cache of keys and values."""
+"""A decoder of the Llama family or of Gemma 1 to 3, with its cache of keys and values."""
 
 import functools
 from collections.abc import Callable
@@ -17,10 +17,11 @@ from siglip_jax.models.language.architecture import Decoder, Rotary
 from siglip_jax.models.language.masks import Positions, visible
 from siglip_jax.models.layers import ACTIVATIONS, RmsNorm, Tokens, attend, dense, join_heads, split_heads
 from siglip_jax.models.transformer import rematerialised
-from siglip_jax.sharding import gathered
+from siglip_jax.sharding import gathered, platform_of
 
 # A longer prompt attends in pieces, so that its scores take memory in proportion to its length.
 _QUERIES_AT_ONCE = 2048
+_FEW_ROWS = 64
 
 
 class Cache(NamedTuple):
@@ -96,7 +97,7 @@ class SelfAttention(nn.Module):
             own = split_heads(wide, decoder.head_width)
             if name == "value":
                 return own
-            own = norm(decoder, compute, f"{name}_norm")(own) if decoder.gemma_norms else own
+            own = norm(decoder, compute, f"{name}_norm")(own) if decoder.norms_on_heads else own
             own = rotate(own, context.new.position, decoder.local_rotary if self.is_local else decoder.rotary)
             return (own * (decoder.query_scale if name == "query" else 1)).astype(compute.dtype)
 
@@ -120,7 +121,8 @@ class SelfAttention(nn.Module):
             # Heads that share their keys count as more queries, so the keys are not repeated.
             grouped = einops.rearrange(queries, "b (h g) t d -> (b h) (g t) d", g=group)
             each = einops.repeat(seen, "b t k -> (b h) (g t) k", h=len(grouped) // len(seen), g=group)
-            return attend(grouped, known.keys.mT, known.values, each, self.compute).reshape(queries.shape)
+            mixed = attend(grouped, known.keys.mT, known.values, each, self.compute, cap=self.decoder.attention_cap)
+            return mixed.reshape(queries.shape)
 
         if queries.shape[2] <= _QUERIES_AT_ONCE:
             return read(queries, context.new)
@@ -140,9 +142,9 @@ class DecoderLayer(nn.Module):
         decoder, named = self.decoder, functools.partial(norm, self.decoder, self.compute)
         attention = SelfAttention(decoder, self.compute, self.is_local, self.bidirectional, name="attention")
         read, cache = attention(named("attention_norm")(x), context, cache)
-        x += named("after_attention_norm")(read) if decoder.gemma_norms else read
+        x += named("after_attention_norm")(read) if decoder.norms_after_branches else read
         change = GatedMlp(decoder, self.compute, name="mlp")(named("mlp_norm")(x))
-        return x + (named("after_mlp_norm")(change) if decoder.gemma_norms else change), cache
+        return x + (named("after_mlp_norm")(change) if decoder.norms_after_branches else change), cache
 
 
 # So that layers of one kind are traced once.
@@ -186,11 +188,13 @@ class LanguageDecoder(nn.Module):
     def logits(self, x: Tokens) -> Float[Array, "batch tokens vocabulary"]:
         compute, cap = self.compute, self.decoder.logit_cap
         rows, table = (own.astype(compute.dtype) for own in (self.final_norm(x.reshape(-1, x.shape[-1])), self.output))
-        logits = jnp.einsum(
-            "rw,vw->rv",
-            rows,
-            gathered(table, compute.mesh),
-            precision=compute.precision,
-            preferred_element_type=jnp.float32,
-        )
+        product = functools.partial(jnp.einsum, precision=compute.precision, preferred_element_type=jnp.float32)
+        table = gathered(table, compute.mesh)
+        platform = platform_of(compute.mesh) if compute.mesh else jax.default_backend()
+        if 1 < len(rows) <= _FEW_ROWS and platform == "cpu":
+            # A CPU's product first copies its right operand into blocks, which takes as long as the rest for few rows.
+            # The barriers keep XLA from turning it round again.
+            logits = jax.lax.optimization_barrier(product("vw,wr->vr", table, jax.lax.optimization_barrier(rows.T))).T
+        else:
+            logits = product("rw,vw->rv", rows, table)
         return (cap * jnp.tanh(logits / cap) if cap else logits).reshape(*x.shape[:-1], -1)

@@ -1,5 +1,6 @@
 """A whole vision-language model."""
 
+import functools
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -7,16 +8,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from siglip_jax.errors import UserError
 from siglip_jax.models.base import Network
 from siglip_jax.models.language.architecture import VlmArchitecture
 from siglip_jax.models.language.decoder import Cache, Context, LanguageDecoder, Numbered
 from siglip_jax.models.language.flamingo import GatedLayer
-from siglip_jax.models.language.masks import Positions
+from siglip_jax.models.language.masks import Positions, positions_in
 from siglip_jax.models.language.projectors import Projection, merge_patches
 from siglip_jax.models.layers import Tokens
 from siglip_jax.models.towers import ImageEncoder
-from siglip_jax.sharding import shard_rows
+from siglip_jax.sharding import platform_of, shard_rows
 
+# A CPU's tower is fastest with this many at once. With four times as many, its attention takes twice as long for each.
+TOWER_TOKENS_ON_A_CPU = 1024
 # What a projector makes of each row's views.
 Projected = Float[Array, "batch views tokens width"]
 
@@ -41,19 +45,33 @@ class Vlm(Network):
         pixels: Float[Array, "batch views side side 3"] | None,
         ids: Integer[Array, "batch tokens"],
         view: Integer[Array, "batch tokens"],
+        prefix: Integer[Array, " batch"] | None = None,
     ) -> Float[Array, "batch tokens vocabulary"]:
-        """The logits of each next token. `ids` and `view` are those of `Prompt`s, padded on the right."""
-        projected = None
-        if pixels is not None:
-            features = self.features(jax.lax.collapse(jnp.asarray(pixels), 0, 2))
-            projected = self.project(features.reshape(*pixels.shape[:2], *features.shape[1:]))
-        return self.logits(self.read(ids, Positions(jnp.arange(ids.shape[1])[None], view), projected))
+        """The logits of each next token. `ids`, `view` and `prefix` are those of `Prompt`s, padded on the right."""
+        if prefix is None and self.architecture.prefix_lm and not self.is_initializing():
+            raise UserError("This model reads its prompt in both directions. Pass each row's `prompt.prefix` too.")
+        projected = None if pixels is None else self.project(self.features_of_rows(pixels))
+        lengths = 0 if prefix is None else jnp.asarray(prefix)[:, None]
+        positions = positions_in(self.architecture, jnp.arange(ids.shape[1])[None], view, lengths)
+        return self.logits(self.read(ids, positions, projected))
 
     def features(self, pixels: Float[Array, "views side side 3"]) -> Float[Array, "views tokens width"]:
         """All that comes before the projector's parameters, from normalised pixels."""
         architecture = self.architecture
         tokens = jnp.asarray(self.image(pixels, "tokens" if architecture.final_norm else "hidden"))
         return merge_patches(tokens[:, int(architecture.drop_first_token) :], architecture.projector)
+
+    def features_of_rows(
+        self, pixels: Float[Array, "batch views side side 3"]
+    ) -> Float[Array, "batch views tokens width"]:
+        views, mesh = jax.lax.collapse(jnp.asarray(pixels), 0, 2), self.compute.mesh
+        is_large = self.architecture.image.tokens >= TOWER_TOKENS_ON_A_CPU
+        if self.frozen_tower and is_large and mesh and mesh.size == 1 and platform_of(mesh) == "cpu":
+            tower = functools.partial(self.clone(parent=None).apply, self.variables, method="features")
+            features: Any = jax.lax.map(tower, views[:, None])[:, 0]
+        else:
+            features = self.features(views)
+        return features.reshape(*pixels.shape[:2], *features.shape[1:])
 
     def project(self, features: Float[Array, "batch views tokens width"]) -> Projected:
         projected = self.projector(features.reshape(-1, *features.shape[2:]))
