@@ -14,8 +14,9 @@ from siglip_jax.data.records import short_hash
 from siglip_jax.data.sampling import chunks
 from siglip_jax.errors import UserError
 from siglip_jax.inference.dual_encoder import DualEncoderModel, Embeddings, check_finite
+from siglip_jax.inference.fusion import count_reranked, sigmoid
 from siglip_jax.inference.generate import generate
-from siglip_jax.inference.loading import as_dual_encoder, opened
+from siglip_jax.inference.loading import as_dual_encoder, as_reranker, check_can_rerank, opened
 from siglip_jax.inference.model import unit_vectors
 from siglip_jax.storage.models import ModelLike, check_family
 
@@ -34,6 +35,8 @@ class Match:
     sigmoid: float | None
     # That it is the one, given that one of the candidates is.
     softmax: float
+    # That it fits, if a fusion model has reranked it.
+    probability: float | None = None
 
 
 def encode_classes(model: DualEncoderModel, names: Sequence[str], templates: Sequence[str]) -> Embeddings:
@@ -52,11 +55,6 @@ def encode_classes(model: DualEncoderModel, names: Sequence[str], templates: Seq
             *clash,
         )
     return np.concatenate(means)
-
-
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    """SciPy's takes longer to import than one picture takes to classify."""
-    return np.exp(-np.logaddexp(0, -logits))
 
 
 def _ranked(
@@ -110,6 +108,8 @@ def rescore(
     image: ImageLike,
     captions: Iterable[str] = (),
     *,
+    rerank: ModelLike | None = None,
+    rerank_top: int | None = None,
     generator: ModelLike | None = None,
     prompt: str | None = None,
     crops: bool | None = None,
@@ -117,21 +117,31 @@ def rescore(
 ) -> list[Match]:
     """The candidate captions of one image, from the best to the worst. They are read as written, with no template.
 
+    `rerank`, a fusion model, reorders the best `rerank_top` of them.
     A `generator`, a vision-language model, adds its samples to them. The keywords after it are those of `generate`.
     """
     if generator is None and (prompt is not None or crops is not None or sampling):
         raise UserError("A prompt and the sampling options go with --generator VLM.")
     captions = _candidates(captions, "captions") if captions or generator is None else []
     check_family(found := opened(model), "dual_encoder")
+    count, reranker = count_reranked(rerank, rerank_top), None if rerank is None else opened(rerank)
+    if reranker:
+        check_can_rerank(reranker)
     if generator is not None:
         answers = generate(generator, [image], prompt, crops=crops, **RESCORING | sampling)
         written = (answer.text if answer.finished else _whole_sentences(answer.text) for answer in answers)
         captions = _candidates([*captions, *written], "captions")
     embedding = as_dual_encoder(found, ["image"]).encode_images([image])
-    model = as_dual_encoder(found, ["text"])
-    matches = _ranked(model, embedding, captions, model.encode_texts(captions))[0]
-    assert model.tokenizer
-    if len(best := model.tokenizer([match.text for match in matches[:2]])) == 2 and (best[0] == best[1]).all():
+    judge: Any = as_dual_encoder(found, ["text"])
+    matches = _ranked(judge, embedding, captions, judge.encode_texts(captions))[0]
+    if reranker:
+        judge, first = as_reranker(reranker), matches[:count]
+        (logits,) = judge.match_logits([image], [match.text for match in first]).astype(np.float64)
+        matches[:count] = [
+            dataclasses.replace(first[j], probability=float(sigmoid(logits[j])))
+            for j in np.argsort(-logits, kind="stable")
+        ]
+    if len(best := judge.tokenizer([match.text for match in matches[:2]])) == 2 and (best[0] == best[1]).all():
         log.warning("The model reads %r and %r as one text, so neither is better.", matches[0].text, matches[1].text)
     return matches
 

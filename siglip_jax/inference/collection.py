@@ -42,6 +42,8 @@ class Hit:
     # The embedding file that holds it, and its row of `vectors`.
     file: str = ""
     row: int = 0
+    # That it fits the query, if a fusion model has reranked it.
+    probability: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

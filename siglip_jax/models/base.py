@@ -15,7 +15,14 @@ from siglip_jax.models.initializers import draw_params
 from siglip_jax.trees import Tree
 
 # The modules that define this package's own families.
-_BUILT_IN = {"dual_encoder": "dual_encoder", "vlm": "language.vlm"}
+_BUILT_IN = {
+    "dual_encoder": "dual_encoder",
+    "vlm": "language.vlm",
+    "blip_retrieval": "fusion.blip",
+    "blip_captioner": "fusion.blip_captioner",
+    "vilt": "fusion.vilt",
+    "visual_bert": "fusion.visual_bert",
+}
 _FAMILIES: dict[str, type["Network"]] = {}
 
 

@@ -1,18 +1,28 @@
 """Opens a MODEL argument."""
 
+from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 from siglip_jax import files
 from siglip_jax.errors import UserError
+from siglip_jax.models.base import network_of
 from siglip_jax.storage import big_vision, saved_model
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.huggingface import vlm
+from siglip_jax.storage.huggingface.blip import open_blip
 from siglip_jax.storage.huggingface.dual_encoder import HuggingFaceDualEncoder
 from siglip_jax.storage.huggingface.open_clip import OpenClipModel
 from siglip_jax.storage.huggingface.repository import OPEN_CLIP_CONFIG, Repository, is_hugging_face
+from siglip_jax.storage.huggingface.vilt import HuggingFaceVilt
+from siglip_jax.storage.huggingface.visual_bert import HuggingFaceVisualBert
 from siglip_jax.storage.stored_model import StoredModel
 
-_HUGGING_FACE = dict.fromkeys(vlm.KINDS, vlm.HuggingFaceVlm)
+_HUGGING_FACE: dict[str, Callable[[Repository], StoredModel]] = {
+    **dict.fromkeys(vlm.KINDS, vlm.HuggingFaceVlm),
+    "blip": open_blip,
+    "vilt": HuggingFaceVilt,
+    "visual_bert": HuggingFaceVisualBert,
+}
 # What a family is called in a message, and where one can be had.
 _FAMILIES = {
     "dual_encoder": ("a dual encoder", "a SigLIP or CLIP model"),
@@ -45,7 +55,8 @@ def open_model(model: ModelLike, family: str | None = None) -> StoredModel:
 
 
 def check_family(model: _Described, family: str | None) -> None:
-    if family and (own := model.description.family) != family:
+    """A family whose module extends that of `family` serves in its place."""
+    if family and not issubclass(network_of(own := model.description.family), network_of(family)):
         found = _FAMILIES[own][0] if own in _FAMILIES else f"a {own} model"
         needed, example = _FAMILIES[family]
         raise UserError(f"{model.reference or 'This'} is {found}. Here {needed} is needed, such as {example}.")

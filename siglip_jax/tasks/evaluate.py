@@ -9,16 +9,20 @@ from siglip_jax.data.groups import check_groups
 from siglip_jax.data.sources import open_source
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.details import NO_DETAILS, Details
-from siglip_jax.evaluation.retrieval import retrieval_scores
+from siglip_jax.evaluation.retrieval import Reranker, retrieval_scores
 from siglip_jax.evaluation.zeroshot import zeroshot_scores
-from siglip_jax.inference.loading import as_dual_encoder, as_model, as_vlm, opened
+from siglip_jax.inference.fusion import count_reranked
+from siglip_jax.inference.loading import as_dual_encoder, as_model, as_reranker, as_vlm, opened
 from siglip_jax.storage.models import ModelLike
 
 # For a model that has no caption.length of its own.
 _CAPTION_TOKENS = 256
+_NOTHING_TO_RERANK = "--rerank is for retrieval. Give --retrieval DATA."
 
 
-def _own_scores(model: ModelLike, templates: Sequence[str], details: Details, dtype: str) -> dict[str, float]:
+def _own_scores(
+    model: ModelLike, templates: Sequence[str], details: Details, dtype: str, reranker: Reranker | None
+) -> dict[str, float]:
     from siglip_jax.data.training_set import TrainingSet
     from siglip_jax.evaluation.scorers import Retrieval, ZeroShot
     from siglip_jax.evaluation.suite import Suite, evaluation_sets
@@ -43,6 +47,10 @@ def _own_scores(model: ModelLike, templates: Sequence[str], details: Details, dt
                 {n: s for n, s in scorers.items() if isinstance(s, kind)} for kind in (ZeroShot, Retrieval)
             )
             details.check(suite.sources, has_labels=bool(labelled), has_pairs=bool(paired))
+            if reranker and not paired:
+                raise UserError(_NOTHING_TO_RERANK)
+            paired = {name: dataclasses.replace(scorer, reranker=reranker) for name, scorer in paired.items()}
+            scorers |= paired
             for name, scorer in itertools.islice((labelled or paired).items(), 1):
                 scorers[name] = dataclasses.replace(scorer, details=details)
             return Suite(scorers)(as_model(found, dtype=dtype))
@@ -64,16 +72,25 @@ def evaluate(
     confusion: files.PathLike | None = None,
     mistakes: files.PathLike | None = None,
     dtype: str = "auto",
+    rerank: ModelLike | None = None,
+    rerank_top: int | None = None,
 ) -> dict[str, float]:
     """Scores MODEL on the DATA given, or else on its run's own evaluation data. `probe` is (training, test) DATA.
 
     `per_class` adds scores for each class, and `confusion` and `mistakes` name figures to draw. They are of the first
     labelled set; without one, `mistakes` is of the first set with captions.
+
+    `rerank`, a fusion model, reorders each query's best `rerank_top` candidates, and adds the recalls after that.
     """
-    details = Details(per_class, confusion, mistakes)
+    details, top = Details(per_class, confusion, mistakes), count_reranked(rerank, rerank_top)
+    if top and not retrieval and (zeroshot or probe or captions):
+        raise UserError(_NOTHING_TO_RERANK)
+    reranker = None if rerank is None else Reranker(as_reranker(rerank, dtype), top)
+    if reranker and rerank == model:  # It is then in memory once.
+        model = reranker.model
     if not (retrieval or zeroshot or probe):
         if not captions:
-            return _own_scores(model, templates, details, dtype)
+            return _own_scores(model, templates, details, dtype, reranker)
         from siglip_jax.evaluation.captions import CaptionScorer
 
         details.check([], has_labels=False, has_pairs=False)
@@ -89,7 +106,7 @@ def evaluate(
     details.check(filter(None, [pairs, labelled, *probe_sources]), has_labels=bool(labelled), has_pairs=bool(pairs))
     encoder, results = as_dual_encoder(model, dtype=dtype), {}
     if pairs:
-        results["retrieval"] = retrieval_scores(encoder, pairs, NO_DETAILS if labelled else details)
+        results["retrieval"] = retrieval_scores(encoder, pairs, NO_DETAILS if labelled else details, reranker)
     if labelled:
         results["zeroshot"] = zeroshot_scores(encoder, labelled, templates, details)
     if probe_sources:

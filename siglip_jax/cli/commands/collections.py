@@ -7,6 +7,7 @@ from pathlib import Path
 
 import siglip_jax
 from siglip_jax.cli.arguments import DATA, EMBEDDINGS, Commands, add_dtype, positive
+from siglip_jax.cli.commands.using import add_reranking
 from siglip_jax.cli.output import Output, table
 
 
@@ -26,6 +27,7 @@ def add_commands(command: Commands) -> None:
     search.add_argument("--top", type=positive, default=10, metavar="K")
     search.add_argument("--model", metavar="MODEL", help="where the file's model is, if it has moved")
     search.add_argument("--sheet", metavar="PNG", help="draw the hits")
+    add_reranking(search, "a text's")
     _add_filters(search)
 
     duplicates = command("duplicates", _duplicates, "List the pairs of images whose embeddings are nearly alike.")
@@ -57,9 +59,11 @@ def _search(args: Namespace) -> Output:
         *paths, text = paths
     if text and not image and len(text) < 255 and Path(text).suffix.lower()[1:] in SUFFIXES:
         text, image = None, text
-    options = {name: getattr(args, name) for name in ("top", "name", "label", "model", "sheet")}
+    options = {name: getattr(args, name) for name in ("top", "name", "label", "model", "sheet", "rerank", "rerank_top")}
     hits = siglip_jax.search(paths, text, image=image, **options)
-    rows = [(hit.score, hit.image, next(iter(hit.captions), "")) for hit in hits]
+    rows = [
+        (*[hit.probability] * bool(args.rerank), hit.score, hit.image, next(iter(hit.captions), "")) for hit in hits
+    ]
     return Output({"query": text or image, "hits": [dataclasses.asdict(hit) for hit in hits]}, table(rows))
 
 

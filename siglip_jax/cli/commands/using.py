@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +26,7 @@ def add_commands(command: Commands) -> None:
     evaluate.add_argument("--per-class", action="store_true", help="add scores for each class")
     evaluate.add_argument("--confusion", metavar="PNG", help="draw which classes are taken for which")
     evaluate.add_argument("--mistakes", metavar="PNG", help="draw the images that it gets most wrong")
+    add_reranking(evaluate, "each image's and each text's")
     add_templates(evaluate)
     add_dtype(evaluate)
     add_cluster(evaluate)
@@ -43,6 +44,7 @@ def add_commands(command: Commands) -> None:
     rescore.add_argument("captions", nargs="*", metavar="CAPTION")
     rescore.add_argument("--caption-file", metavar="FILE", help="one candidate on each line")
     rescore.add_argument("--generator", metavar="VLM", help="a vision-language model that writes candidates")
+    add_reranking(rescore, "the")
     add_generation(rescore, samples=8, temperature=0.8, max_new_tokens=40)
 
     plot = command(
@@ -56,6 +58,11 @@ def add_commands(command: Commands) -> None:
     plot.add_argument("--matrix", type=positive, default=8, help="pairs in the matrix (8)")
 
 
+def add_reranking(parser: ArgumentParser, whose: str) -> None:
+    parser.add_argument("--rerank", metavar="MODEL", help=f"a fusion model that reorders {whose} best candidates")
+    parser.add_argument("--rerank-top", type=positive, metavar="K", help="how many of them (16)")
+
+
 def _eval(args: Namespace) -> Output:
     if args.class_names and not args.zeroshot:
         raise siglip_jax.UserError("--class-names goes with --zeroshot DATA.")
@@ -66,7 +73,10 @@ def _eval(args: Namespace) -> Output:
         probe=args.probe,
         captions=args.captions,
         templates=listed(args.template, args.template_file),
-        **{name: getattr(args, name) for name in ("per_class", "confusion", "mistakes", "dtype")},
+        **{
+            name: getattr(args, name)
+            for name in ("per_class", "confusion", "mistakes", "dtype", "rerank", "rerank_top")
+        },
     )
     overall, classes = [], collections.defaultdict[str, dict[str, float]](dict)
     for key, value in scores.items():
@@ -96,7 +106,8 @@ def _classify(args: Namespace) -> Output:
 
 def _rescore(args: Namespace) -> Output:
     captions = listed(args.captions, args.caption_file)
-    matches = siglip_jax.rescore(args.model, args.image, captions, generator=args.generator, **generation_options(args))
+    options = {name: getattr(args, name) for name in ("generator", "rerank", "rerank_top")}
+    matches = siglip_jax.rescore(args.model, args.image, captions, **options, **generation_options(args))
     rows, text = _matches(matches, "caption")
     return Output(
         {"image": args.image, "best": matches[0].text, "captions": rows}, f"{printable(matches[0].text)}\n{text}"
@@ -112,5 +123,6 @@ def _plot(args: Namespace) -> Output:
 
 
 def _matches(matches: Sequence[Any], kind: str) -> tuple[list[dict[str, Any]], str]:
-    rows = [{kind: m.text, "sigmoid": m.sigmoid, "softmax": m.softmax, "logit": m.logit} for m in matches]
-    return rows, table([("sigmoid", "softmax", kind), *((m.sigmoid, m.softmax, m.text) for m in matches)], "  ")
+    shown = ["probability"] * (matches[0].probability is not None) + ["sigmoid", "softmax"]
+    rows = [{kind: m.text} | {name: getattr(m, name) for name in (*shown, "logit")} for m in matches]
+    return rows, table([(*shown, kind), *([row[name] for name in (*shown, kind)] for row in rows)], "  ")
