@@ -12,7 +12,7 @@ from jaxtyping import Array, Int32, Integer
 from siglip_jax import sharding
 from siglip_jax.data.sampling import chunks
 from siglip_jax.errors import UserError
-from siglip_jax.inference.fusion import ImageReader, one_image_each, padded, rounded_up
+from siglip_jax.inference.fusion import ImageReader, Prompts, padded, requests, rounded_up
 from siglip_jax.inference.vlm import Answer, Images, Sampling
 from siglip_jax.models.fusion.blip_captioner import BlipCaptioner
 from siglip_jax.models.language.generation import Sampler
@@ -31,7 +31,7 @@ def _write(
     images: Tokens,
     prompts: Integer[Array, "images capacity"],
     ends: Integer[Array, " images"],
-    seed: Array,
+    seeds: Integer[Array, " images"],
     *,
     sampler: Sampler,
     samples: int,
@@ -39,8 +39,7 @@ def _write(
     """Fills in each row's -1s, up to its end or its stop token. A prompt goes through the same loop, token by token."""
     ids, ends = prompts.repeat(samples, axis=0), ends.repeat(samples)
     starts = jnp.sum(ids >= 0, axis=1)
-    # A sample does not depend on which other images share its batch.
-    keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(seed)))(jnp.arange(len(ids)) % samples)
+    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(seeds.repeat(samples)), jnp.arange(len(ids)) % samples)
 
     def goes_on(position: Array, ids: Array) -> Array:
         has_stopped = (position >= starts) & (ids[:, position] == module.architecture.text.eos_id)
@@ -68,26 +67,30 @@ class BlipCaptionModel(ImageReader):
         return self.generate_batch([images], [prompt], **options)[0]
 
     def generate_batch(
-        self, images: Sequence[Images], prompts: Sequence[str | None], *, crops: bool | None = None, **sampling: Any
+        self, images: Sequence[Images], prompts: Prompts = None, *, crops: bool | None = None, **sampling: Any
     ) -> list[list[Answer]]:
+        """Item i is what `generate` gives for `images[i]` and `prompts[i]`, with the seed plus i."""
         settings = Sampling(**sampling)
         if crops:
             raise UserError("BLIP reads a picture whole, so it takes no crops.")
-        rows = zip(one_image_each(self, images, prompts), map(self._beginning, prompts), strict=True)
-        passes = self.read_images(list(rows), lambda row: self.image_row(row[0]))
-        together = max(_CAPTIONS_PER_DEVICE * self.mesh.size // settings.samples // self.images_per_pass, 1)
+        rows = [
+            (image, self._beginning(prompt), (settings.seed + number) % 2**31)
+            for number, (image, prompt) in enumerate(requests(self, images, prompts))
+        ]
+        passes = self.read_images(rows, lambda row: self.image_row(row[0]))
+        together = max(_CAPTIONS_PER_DEVICE // settings.samples // self.images_per_device(), 1)
         return [answers for group in chunks(passes, together) for answers in self._answers(group, settings)]
 
-    def _beginning(self, prompt: str | None) -> Int32[np.ndarray, " length"]:
-        architecture, (ids,) = self.description.architecture, self.token_rows(prompt or "")
-        if prompt and self.tokenizer.is_truncated(prompt):
+    def _beginning(self, prompt: str) -> Int32[np.ndarray, " length"]:
+        architecture, (ids,) = self.description.architecture, self.token_rows(prompt)
+        if self.tokenizer.is_truncated(prompt):
             raise UserError(f"The prompt is too long: BLIP's captions have at most {architecture.text.length} tokens.")
         # In place of [CLS], and without [SEP].
         return np.array([architecture.start_id, *ids[1:-1]], np.int32)
 
     def _answers(self, passes: list[tuple[list[Any], Tokens]], settings: Sampling) -> list[list[Answer]]:
         tower, images = self.description.architecture.text, jnp.concatenate([tokens for _, tokens in passes])
-        prompts = [prompt for rows, _ in passes for _, prompt in rows]
+        _, prompts, seeds = map(list, zip(*(row for rows, _ in passes for row in rows), strict=True))
         # Only the last pass has padding, and its rows end before they begin.
         ends = np.zeros(len(images), np.int32)
         ends[: len(prompts)] = [min(len(prompt) + settings.max_new_tokens, tower.length) for prompt in prompts]
@@ -96,8 +99,7 @@ class BlipCaptionModel(ImageReader):
             self.frozen_module,
             self.params,
             images,
-            *self.on_devices((given, ends)),
-            np.int32(settings.seed),
+            *self.on_devices((given, ends, np.resize(np.array(seeds, np.int32), len(images)))),
             sampler=Sampler(settings.temperature, settings.top_k, settings.top_p),
             samples=settings.samples,
         )

@@ -1,6 +1,7 @@
 """A model that reads a text together with an image, ready to use."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -12,13 +13,15 @@ from siglip_jax import cluster, sharding
 from siglip_jax.data.images import as_image_list
 from siglip_jax.data.sampling import chunks
 from siglip_jax.errors import UserError
-from siglip_jax.inference.dual_encoder import DualEncoderModel, _as_text_list
+from siglip_jax.inference.dual_encoder import DualEncoderModel
 from siglip_jax.inference.model import Model, decoding_threads
 from siglip_jax.models.base import Network
 from siglip_jax.models.fusion.bert import BertTower
 from siglip_jax.trees import Tree
 
 Texts = Iterable[str] | str
+# One for each image, or one for all.
+Prompts = Sequence[str | None] | str | None
 # BERT's texts are padded to a multiple of this, so that similar ones share a compiled program.
 _LENGTH_STEP = 16
 _IMAGES_PER_DEVICE = 8
@@ -71,7 +74,7 @@ class ImageReader(Model):
     def token_rows(self, texts: Texts) -> list[Int32[np.ndarray, " length"]]:
         """Each text's ids, without the padding if the model does not read that."""
         tower, rows = self.description.architecture.text, []
-        for chunk in chunks(_as_text_list(texts), 1024):
+        for chunk in chunks([texts] if isinstance(texts, str) else texts, 1024):
             ids = self.tokenize(chunk)  # type: ignore[misc]
             ends = (
                 tower.length - (ids[:, ::-1] != tower.pad_id).argmax(axis=1) if isinstance(tower, BertTower) else None
@@ -100,10 +103,13 @@ class ImageReader(Model):
         return tower.tokens * tower.width
 
     @property
-    def images_per_pass(self) -> int:
-        # One large image keeps a CPU busy, and needs no padding.
-        is_enough = sharding.platform_of(self.mesh) == "cpu" and self.image_size > 2**14
-        return self.mesh.size * (self.batch_size or (1 if is_enough else _IMAGES_PER_DEVICE))
+    def avoids_padding(self) -> bool:
+        """On a CPU, a row of a large model costs more than compiling a program for another number of rows."""
+        return sharding.platform_of(self.mesh) == "cpu" and self.image_size > 2**14 and not self.batch_size
+
+    def images_per_device(self, texts_each: int = 1) -> int:
+        enough = int(np.clip(2**19 // (self.image_size * max(texts_each, 1)), 1, _IMAGES_PER_DEVICE))
+        return 1 << enough.bit_length() - 1 if self.avoids_padding else self.batch_size or _IMAGES_PER_DEVICE
 
     @property
     def frozen_module(self) -> Network:
@@ -115,17 +121,23 @@ class ImageReader(Model):
     def on_devices(self, rows: Any) -> Any:
         return jax.tree.map(lambda own: cluster.from_whole(own, sharding.row_sharding(self.mesh)), rows)
 
-    def read_images(self, items: Iterable[Any], to_row: Callable[[Any], Any]) -> Iterator[tuple[list[Any], Any]]:
-        """Some items at a time, with what the module makes of their images. Rows past those items are padding."""
+    def read_images(
+        self, items: Iterable[Any], to_row: Callable[[Any], Any], texts_each: int = 1
+    ) -> Iterator[tuple[list[Any], Any]]:
+        """Some items at a time, with what the module makes of their images. Only the last may end in padding."""
         if lacking := self.module.shapes().keys() - self.params.keys():
             raise UserError(f"The model's {min(lacking)} part was not loaded. Load it without `towers`.")
-        size = self.images_per_pass
+        most, devices = self.images_per_device(texts_each), self.mesh.size
         read = functools.partial(_read_images, self.frozen_module, self.description.preprocessing, self.params)
         with decoding_threads() as in_threads:
-            for chunk in chunks(items, size):
+            for chunk in chunks(items, most * devices):
                 self.between_batches()
                 rows = list(in_threads(to_row, chunk))
-                yield chunk, read(self.on_devices(self.stack_images(rows + rows[-1:] * (size - len(rows)))))
+                count = -(-len(rows) // devices) if self.avoids_padding else most
+                rows += rows[-1:] * (count * devices - len(rows))
+                for part in _passes(count, most) if self.avoids_padding else [slice(0, most)]:
+                    own = slice(part.start * devices, part.stop * devices)
+                    yield chunk[own], read(self.on_devices(self.stack_images(rows[own])))
 
 
 class FusionModel(ImageReader):
@@ -161,30 +173,32 @@ class FusionModel(ImageReader):
         method: str = "match_logits",
     ) -> Iterator[np.ndarray]:
         """For each (image, numbers of its `texts`), a score for each number. The `texts` are from `token_rows`."""
-        score = functools.partial(_score, self.frozen_module, method, self.params)
-        for chunk, images in self.read_images(pairs, lambda pair: (to_row or self.image_row)(pair[0])):
-            # The longest first, so that the texts of one pass are about equally long.
-            wanted = [list(numbers) for _, numbers in chunk]
-            queues = [sorted(set(numbers), key=lambda number: (-len(texts[number]), number)) for numbers in wanted]
-            found: list[dict[int, np.ndarray]] = [{} for _ in chunk]
-            for columns in _passes(max(map(len, queues)), self.texts_per_pass):
-                parts = [queue[columns] for queue in queues]
-                length = self.padded_length(max(len(texts[part[0]]) for part in parts if part))
-                shape = len(jax.tree.leaves(images)[0]), columns.stop - columns.start, length
-                ids = np.full(shape, self.tokenizer.pad_id, np.int32)
-                for row, part in enumerate(parts):
-                    if part:
-                        ids[row, : len(part)] = padded(
-                            [texts[number] for number in part], length, self.tokenizer.pad_id
-                        )
-                for own, part, scores in zip(
-                    found, parts, np.asarray(score(images, self.on_devices(ids))), strict=False
-                ):
-                    own.update(zip(part, scores, strict=False))
-            for own, numbers in zip(found, wanted, strict=True):
-                if not np.isfinite(scores := np.array([own[number] for number in numbers], np.float32)).all():
-                    raise UserError("The model's scores are not finite, so its weights are damaged or have diverged.")
-                yield scores
+        listed, prepare = ((image, list(numbers)) for image, numbers in pairs), to_row or self.image_row
+        # Images that share a pass are padded to one number of texts.
+        for count, alike in itertools.groupby(listed, lambda pair: len(pair[1]) if self.avoids_padding else 0):
+            for chunk, images in self.read_images(alike, lambda pair: prepare(pair[0]), count):
+                yield from self._scores(method, images, [numbers for _, numbers in chunk], texts)
+
+    def _scores(
+        self, method: str, images: Any, wanted: list[list[int]], texts: Sequence[np.ndarray]
+    ) -> Iterator[np.ndarray]:
+        pad_id, rows = self.tokenizer.pad_id, len(jax.tree.leaves(images)[0])
+        # The longest first, so that the texts of one pass are about equally long.
+        queues = [sorted(set(numbers), key=lambda number: (-len(texts[number]), number)) for numbers in wanted]
+        found: list[dict[int, np.ndarray]] = [{} for _ in wanted]
+        for columns in _passes(max(map(len, queues)), self.texts_per_pass):
+            parts = {row: queue[columns] for row, queue in enumerate(queues) if queue[columns]}
+            length = self.padded_length(max(len(texts[part[0]]) for part in parts.values()))
+            ids = np.full((rows, columns.stop - columns.start, length), pad_id, np.int32)
+            for row, part in parts.items():
+                ids[row, : len(part)] = padded([texts[number] for number in part], length, pad_id)
+            scores = np.asarray(_score(self.frozen_module, method, self.params, images, self.on_devices(ids)))
+            for row, part in parts.items():
+                found[row].update(zip(part, scores[row], strict=False))
+        for own, numbers in zip(found, wanted, strict=True):
+            if not np.isfinite(ordered := np.array([own[number] for number in numbers], np.float32)).all():
+                raise UserError("The model's scores are not finite, so its weights are damaged or have diverged.")
+            yield ordered
 
 
 def _passes(count: int, most: int) -> Iterator[slice]:
@@ -196,13 +210,15 @@ def _passes(count: int, most: int) -> Iterator[slice]:
         start = stop
 
 
-def one_image_each(model: ImageReader, images: Sequence[Any], prompts: Sequence[Any]) -> list[Any]:
-    """From the arguments of `generate_batch`, which has a list of images for each prompt."""
+def requests(model: ImageReader, images: Sequence[Any], prompts: Prompts) -> list[tuple[Any, str]]:
+    """(Image, prompt) from the arguments of `generate_batch`, for a model that reads one image and one string."""
+    images = list(model.image_list(images))
+    prompts = [prompts] * len(images) if isinstance(prompts, str | None) else list(prompts)
     if len(images) != len(prompts):
         raise UserError(f"There are images for {len(images)} prompts, and {len(prompts)} prompts.")
     if wrong := [prompt for prompt in prompts if not isinstance(prompt, str | None)]:
-        raise UserError(f"A prompt must be a string, not {wrong[0]!r}.")
+        raise UserError(f"This model holds no conversation: its prompt is a string, not {wrong[0]!r}.")
     lists = [list(model.image_list(own)) for own in images]
-    if wrong := [len(own) for own in lists if len(own) != 1]:
-        raise UserError(f"This model reads one image at a time, and was given {wrong[0]}.")
-    return [own[0] for own in lists]
+    if counts := [len(own) for own in lists if len(own) != 1]:
+        raise UserError(f"This model reads one image at a time, and was given {counts[0]}.")
+    return [(own[0], prompt or "") for own, prompt in zip(lists, prompts, strict=True)]

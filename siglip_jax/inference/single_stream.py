@@ -11,7 +11,7 @@ from PIL import Image
 
 from siglip_jax.data.images import ImageLike, decode
 from siglip_jax.errors import UserError
-from siglip_jax.inference.fusion import FusionModel, Texts, one_image_each, padded, rounded_up, sigmoid
+from siglip_jax.inference.fusion import FusionModel, Prompts, Texts, padded, requests, rounded_up, sigmoid
 from siglip_jax.inference.model import decoding_threads
 from siglip_jax.inference.vlm import Answer, Sampling
 from siglip_jax.models.fusion.vilt import Patches
@@ -130,15 +130,15 @@ class ViltModel(SingleStreamModel):
         return self.generate_batch([images], [prompt], **options)[0]
 
     def generate_batch(
-        self, images: Sequence[Any], prompts: Sequence[str | None], *, crops: bool | None = None, **sampling: Any
+        self, images: Sequence[Any], prompts: Prompts = None, *, crops: bool | None = None, **sampling: Any
     ) -> list[list[Answer]]:
         self._require("question")
         if crops or Sampling(**sampling).temperature:
             raise UserError("ViLT picks one of a fixed list of answers, so it takes no crops and no temperature.")
-        if not all(prompts):
+        asked = requests(self, images, prompts)
+        if not all(questions := [question for _, question in asked]):
             raise UserError("ViLT answers a question. Give one as the prompt.")
-        questions = list(map(str, prompts))
-        choices = self.answer(one_image_each(self, images, prompts), questions, top=1)
+        choices = self.answer([image for image, _ in asked], questions, top=1)
         return [
             [Answer(best.text, [self.labels.index(best.text)], True, len(ids))]
             for (best,), ids in zip(choices, self.token_rows(questions), strict=True)
