@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from siglip_jax import sharding
 from siglip_jax.errors import UserError
-from siglip_jax.inference.blip import BlipRetrievalModel
+from siglip_jax.inference.blip import BlipRetrievalModel, MatchingDualEncoder
 from siglip_jax.inference.blip_captioner import BlipCaptionModel
 from siglip_jax.inference.dual_encoder import DualEncoderModel
 from siglip_jax.inference.fusion import FusionModel
@@ -23,6 +23,7 @@ from siglip_jax.storage.stored_model import StoredModel
 _CLASSES: dict[str, type[Model]] = {
     "dual_encoder": DualEncoderModel,
     "vlm": VisionLanguageModel,
+    "blip": MatchingDualEncoder,
     "blip_retrieval": BlipRetrievalModel,
     "blip_captioner": BlipCaptionModel,
     "vilt": ViltModel,

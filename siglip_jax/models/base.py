@@ -18,6 +18,7 @@ from siglip_jax.trees import Tree
 _BUILT_IN = {
     "dual_encoder": "dual_encoder",
     "vlm": "language.vlm",
+    "blip": "fusion.matcher",
     "blip_retrieval": "fusion.blip",
     "blip_captioner": "fusion.blip_captioner",
     "vilt": "fusion.vilt",

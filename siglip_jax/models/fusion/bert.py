@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Integer
 from siglip_jax.errors import UserError
 from siglip_jax.models.architecture import Activation, TextTower
 from siglip_jax.models.compute import Compute
-from siglip_jax.models.initializers import BY_INPUTS, BY_WIDTH, with_axes
+from siglip_jax.models.initializers import BY_INPUTS, BY_WIDTH, Initializer, with_axes
 from siglip_jax.models.layers import Tokens, dense, layer_norm
 from siglip_jax.models.transformer import Attention, Block, Mask, Mlp, apply_blocks, take_token
 from siglip_jax.sharding import gathered, look_up, shard_rows
@@ -115,10 +115,10 @@ class Bert(nn.Module):
         return apply_blocks(block, x, mask, context, frozen_layers=self.frozen_layers, only=only).astype(jnp.float32)
 
 
-def head(name: str, features: int, compute: Compute) -> nn.Dense:
+def head(name: str, features: int, compute: Compute, kernel_init: Initializer = BY_INPUTS) -> nn.Dense:
     """A layer after the blocks. It is in float32, which for one token of each row costs next to nothing."""
     return dense(
-        name, features, ("embed", "shared"), dataclasses.replace(compute, dtype="float32"), kernel_init=BY_INPUTS
+        name, features, ("embed", "shared"), dataclasses.replace(compute, dtype="float32"), kernel_init=kernel_init
     )
 
 
