@@ -28,18 +28,24 @@ class MatchingDualEncoder(FusionModel, DualEncoderModel):
 
 class BlipRetrievalModel(MatchingDualEncoder):
     def encode_texts(self, texts: Texts) -> Embeddings:
-        """Unit-length embeddings. Texts of about one length run together, since BERT has room for 512 tokens."""
+        return self._by_length(texts, self.description.architecture.embed_dim, pooled=False)
+
+    def pooled_texts(self, texts: Sequence[str]) -> Embeddings:
+        return self._by_length(texts, self.description.architecture.text.width, pooled=True)
+
+    def _by_length(self, texts: Texts, width: int, *, pooled: bool) -> Embeddings:
+        """Texts of about one length run together, since padding them to BERT's 512 tokens would cost far more."""
         rows, by_length = self.token_rows(texts), collections.defaultdict[int, list[int]](list)
         if not rows:
-            return super().encode_texts([])
+            return super().encode_texts([]).reshape(0, width)
         for number, row in enumerate(rows):
             by_length[self.padded_length(len(row))].append(number)
-        embeddings = np.empty((len(rows), self.description.architecture.embed_dim), np.float32)
+        embeddings = np.empty((len(rows), width), np.float32)
         for length, numbers in by_length.items():
             needed = 1 << ((len(numbers) - 1) // self.mesh.size).bit_length()
             sized = dataclasses.replace(
                 self, batch_size=self.batch_size or min(needed, _TOKENS_PER_DEVICE // length or 1)
             )
             ids = padded([rows[number] for number in numbers], length, self.tokenizer.pad_id)
-            embeddings[numbers] = sized._run("text", ids, np.stack)
+            embeddings[numbers] = sized._run("text", ids, np.stack, pooled)
         return embeddings

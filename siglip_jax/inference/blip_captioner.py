@@ -53,7 +53,7 @@ def _write(
         is_new = goes_on(position, ids) & (position + 1 >= starts)
         return position + 1, ids.at[:, position + 1].set(jnp.where(is_new, chosen, ids[:, position + 1])), cache
 
-    start = 0, ids, module.empty_cache(*ids.shape)
+    start = jnp.zeros((), int), ids, module.empty_cache(*ids.shape)
     _, ids, _ = jax.lax.while_loop(lambda state: goes_on(*state[:2]).any(), add_token, start)
     assert module.compute.mesh
     return jax.lax.with_sharding_constraint(ids, sharding.replicated(module.compute.mesh))

@@ -35,6 +35,8 @@ class Choice:
 class SingleStreamModel(FusionModel):
     # The image's tokens go through every layer again with each text.
     texts_per_pass: ClassVar[int] = 8
+    # How many logits a matching head gives.
+    _match_outputs: ClassVar[int]
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -57,8 +59,6 @@ class SingleStreamModel(FusionModel):
     def _outputs(self) -> int:
         architecture = self.description.architecture
         return architecture.text.width if architecture.head == "none" else len(self.labels) or self._match_outputs
-
-    _match_outputs: ClassVar[int]
 
     def _probabilities(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(logits - np.logaddexp.reduce(logits))

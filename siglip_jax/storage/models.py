@@ -27,6 +27,9 @@ _HUGGING_FACE: dict[str, Callable[[Repository], StoredModel]] = {
 _FAMILIES = {
     "dual_encoder": ("a dual encoder", "a SigLIP or CLIP model"),
     "vlm": ("a vision-language model", "HuggingFaceTB/SmolVLM-256M-Instruct or a run of the caption config"),
+    "blip_captioner": ("a BLIP model for captioning", "Salesforce/blip-image-captioning-base"),
+    "vilt": ("a ViLT model", "dandelin/vilt-b32-finetuned-coco"),
+    "visual_bert": ("a VisualBERT model", "uclanlp/visualbert-vqa"),
 }
 
 

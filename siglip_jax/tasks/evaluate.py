@@ -49,8 +49,9 @@ def _own_scores(
             details.check(suite.sources, has_labels=bool(labelled), has_pairs=bool(paired))
             if reranker and not paired:
                 raise UserError(_NOTHING_TO_RERANK)
-            paired = {name: dataclasses.replace(scorer, reranker=reranker) for name, scorer in paired.items()}
-            scorers |= paired
+            for scorer in suite.scorers.values():
+                if isinstance(scorer, Retrieval):
+                    scorer.reranker = reranker
             for name, scorer in itertools.islice((labelled or paired).items(), 1):
                 scorers[name] = dataclasses.replace(scorer, details=details)
             return Suite(scorers)(as_model(found, dtype=dtype))

@@ -76,17 +76,17 @@ def test_vilt_matches_pictures_of_any_shape(tmp_path):
     logits = for_all_pairs(processor, lambda inputs: theirs(**inputs).logits)
     ours = load(tmp_path)
     assert_close(ours.logits(PICTURES, TEXTS), logits)
-    assert_close(ours.match(PICTURES[0], TEXTS[0]) - [[0, 1]], expit(logits[:1, :1, 0]) - [[0, 1]])
+    assert_close(ours.match(PICTURES, TEXTS), expit(logits[..., 0]))
     for size in ((640, 480), (333, 500), (1000, 333), (31, 29), (90, 300), (81, 48)):
         picture = PICTURES[0].resize(size)
         expected = processor.image_processor(picture).pixel_values[0].shape[1:]
         assert tuple(8 * ours.preprocess(picture).grid[0]) == expected
 
 
-def test_vilt_answers_questions(tmp_path, siglip):
+def test_vilt_answers_questions(tmp_path):
     theirs, processor = checkpoints.vilt(tmp_path / "vqa", "ViltForQuestionAnswering")
     logits = theirs(**processor(images=PICTURES, text=TEXTS[:3], **PADDED)).logits.numpy()
-    ours = load(tmp_path / "vqa")
+    ours = load(load(tmp_path / "vqa").save(tmp_path / "saved"))
     for choices, expected in zip(ours.answer(PICTURES, TEXTS[:3]), logits, strict=True):
         assert [choice.text for choice in choices] == [theirs.config.id2label[n] for n in np.argsort(-expected)]
         assert_close([choice.logit for choice in choices], np.sort(expected)[::-1])

@@ -78,7 +78,7 @@ class BlipCaptioner(Network):
         return self.decoder(ids, self.read_images(pixels))[0]
 
     def read_images(self, pixels: Float[Array, "images side side 3"]) -> Tokens:
-        return self.image(pixels, "tokens")
+        return self.image(pixels, "tokens")  # type: ignore[return-value]
 
     @nn.nowrap
     def empty_cache(self, rows: int, length: int) -> list[Tokens]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer
 
+from siglip_jax.models.compute import Compute
 from siglip_jax.models.fusion.bert import TextsPerImage, WordEmbeddings, first_tokens, head, table
 from siglip_jax.models.fusion.single_stream import SingleStream, SingleStreamArchitecture
 from siglip_jax.models.initializers import BY_INPUTS
@@ -86,7 +87,7 @@ class Vilt(SingleStream):
 
 class _Stream(nn.Module):
     architecture: ViltArchitecture
-    compute: Any
+    compute: Compute
     frozen_layers: int
 
     @nn.compact
