@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf, with_config
 
+from siglip_jax.config.blip import BlipConfig
 from siglip_jax.config.caption import CaptionConfig
 from siglip_jax.config.code import Code
 from siglip_jax.config.fields import Amount, Count, Decay, Multipliers, Natural, Patches, Positive, Share
@@ -228,7 +229,7 @@ class TrackConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    task: Literal["image_text", "simclr", "caption", "siglip2"] | Code = "image_text"
+    task: Literal["image_text", "simclr", "caption", "siglip2", "blip"] | Code = "image_text"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 1024
     microbatch_size: Count | None = None
@@ -259,6 +260,7 @@ class TrainConfig:
     distill: DistillConfig = DistillConfig()
     caption: CaptionConfig = dataclasses.field(default_factory=CaptionConfig)
     siglip2: Siglip2Config = dataclasses.field(default_factory=Siglip2Config)
+    blip: BlipConfig = dataclasses.field(default_factory=BlipConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     freeze: FreezeConfig = FreezeConfig()
     lora: LoraConfig = LoraConfig()

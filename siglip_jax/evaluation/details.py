@@ -60,7 +60,8 @@ class Details:
         if not (self.mistakes and cluster.is_leader()):
             return
         from siglip_jax import plotting
-        from siglip_jax.inference.thumbnails import GAP, location_of, thumbnails
+        from siglip_jax.inference.pictures import location_of
+        from siglip_jax.inference.thumbnails import GAP, thumbnails
 
         wrong = np.flatnonzero(choices.margins > 0)
         worst = wrong[np.argsort(-choices.margins[wrong], kind="stable")[:_MISTAKES]]

@@ -9,7 +9,7 @@ from siglip_jax.data.records import Selection, Source
 from siglip_jax.errors import UserError
 from siglip_jax.evaluation.details import NO_DETAILS, Details
 from siglip_jax.evaluation.probe import probe_scores
-from siglip_jax.evaluation.retrieval import RETRIEVAL_METRICS, retrieval_scores
+from siglip_jax.evaluation.retrieval import RETRIEVAL_METRICS, Reranker, retrieval_scores
 from siglip_jax.evaluation.suite import Scores, checked_records
 from siglip_jax.evaluation.zeroshot import ZEROSHOT_METRICS, zeroshot_scores
 from siglip_jax.inference.dual_encoder import DualEncoderModel, check_embeddings_fit
@@ -35,6 +35,7 @@ class _Scorer:
 
 @dataclasses.dataclass
 class Retrieval(_Scorer):
+    reranker: Reranker | None = None
     metrics = RETRIEVAL_METRICS
     headline_metrics = tuple(metric for metric in RETRIEVAL_METRICS if metric.endswith("@1"))
 
@@ -49,7 +50,7 @@ class Retrieval(_Scorer):
         checked_records(self.source, "caption")
 
     def __call__(self, model: DualEncoderModel) -> Scores:
-        return retrieval_scores(model, self.source, self.details)
+        return retrieval_scores(model, self.source, self.details, self.reranker)
 
 
 @dataclasses.dataclass

@@ -44,6 +44,7 @@ def _is_plain(config: TrainConfig) -> bool:
     fields = flatten(dataclasses.asdict(config))
     return (
         config.sweep.slots != 0
+        and config.task in ("image_text", "simclr")  # A slot's loss has no terms over examples.
         and (config.total_examples or 0) <= _MAX_EXAMPLES
         and not code_in(config)
         and all(is_within(field, _UNDERSTOOD) for field, value in fields if value != _DEFAULTS.get(field))

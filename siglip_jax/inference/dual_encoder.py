@@ -158,7 +158,7 @@ class DualEncoderModel(Model):
             raise UserError(f"The {tower} tower was not loaded. Add it to the `towers` of `siglip_jax.load`.")
         architecture = self.description.architecture
         depth = architecture.towers[tower].depth
-        encoder = DualEncoder(architecture, self.compute, frozen_layers=(depth, depth))
+        encoder = self.description.module(self.compute).clone(frozen_layers=(depth, depth))
         compiled = _encode if sharding.platform_of(self.mesh) == "cpu" else _encode_on_accelerator
         encode = functools.partial(compiled, encoder, self.description.preprocessing, tower, pooled, self.params)
         outputs, rows, items = [], self.rows_per_device(tower), iter(items)

@@ -44,12 +44,12 @@ def infonce_loss(
 
 def _mean_loss(method: Method, images: Array, texts: Array, keys: Keys, scale: Array) -> Array:
     positives = scale * jnp.sum(images * texts, axis=1)
-    by_image, by_text = _negative_normalisers(method, images, texts, keys, scale)
+    by_image, by_text = negative_normalisers(method, images, texts, keys, scale)
     # Equal to logsumexp(all) - positive, but it keeps its digits when the loss is near zero.
     return jnp.mean(jax.nn.softplus(by_image - positives) + jax.nn.softplus(by_text - positives)) / 2
 
 
-def _negative_logits(method: Method, rows: Any, columns: Any, fresh: Array, scale: Array) -> Array:
+def negative_logits(method: Method, rows: Any, columns: Any, fresh: Array, scale: Array) -> Array:
     counted = fresh & are_negatives(rows[1], columns[1])
     return jnp.where(counted, scale * method.dot(rows[0], columns[0].T), -jnp.inf)
 
@@ -61,11 +61,11 @@ def _add_to_normaliser(running: tuple[Array, Array], logits: Array, axis: int) -
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _negative_normalisers(method: Method, images: Array, texts: Array, keys: Keys, scale: Array) -> tuple[Array, Array]:
+def negative_normalisers(method: Method, images: Array, texts: Array, keys: Keys, scale: Array) -> tuple[Array, Array]:
     """The logsumexp over the negatives of each image, and of each text."""
 
     def visit(rows: Any, columns: Any, fresh: Array, by_image: Any, by_text: Any) -> Any:
-        logits = _negative_logits(method, rows, columns, fresh, scale)
+        logits = negative_logits(method, rows, columns, fresh, scale)
         return _add_to_normaliser(by_image, logits, 1), _add_to_normaliser(by_text, logits, 0)
 
     empty = jnp.full_like(images[:, 0], _FLOOR), jnp.ones_like(images[:, 0])
@@ -74,7 +74,7 @@ def _negative_normalisers(method: Method, images: Array, texts: Array, keys: Key
 
 
 def _normalisers_forward(method: Method, images: Array, texts: Array, keys: Keys, scale: Array) -> Any:
-    normalisers = _negative_normalisers(method, images, texts, keys, scale)
+    normalisers = negative_normalisers(method, images, texts, keys, scale)
     return normalisers, (images, texts, keys, scale, normalisers)
 
 
@@ -88,7 +88,7 @@ def _normalisers_backward(method: Method, residuals: Any, cotangents: tuple[Arra
 
     def visit(rows: Any, columns: Any, fresh: Array, image_gradient: Array, text_gradient: Array) -> Any:
         (images, _, by_image, image_weight), (texts, _, by_text, text_weight) = rows, columns
-        logits = _negative_logits(method, rows, columns, fresh, scale)
+        logits = negative_logits(method, rows, columns, fresh, scale)
         by_row, by_column = jnp.exp(logits - by_image[:, None]), jnp.exp(logits - by_text)
         logit_gradients = image_weight[:, None] * by_row + text_weight * by_column
         return (
@@ -103,4 +103,4 @@ def _normalisers_backward(method: Method, residuals: Any, cotangents: tuple[Arra
     return scale * image_gradient, scale * text_gradient, None, jnp.sum(image_gradient * images)
 
 
-_negative_normalisers.defvjp(_normalisers_forward, _normalisers_backward)
+negative_normalisers.defvjp(_normalisers_forward, _normalisers_backward)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from siglip_jax import sharding, trees
+from siglip_jax.config.blip import BlipConfig
 from siglip_jax.config.code import Code
 from siglip_jax.config.fields import Multipliers
 from siglip_jax.config.schema import TrainConfig
@@ -78,6 +79,7 @@ class Task:
         self.config, self._fields, self.stage = config, None, full_size(config)
         asked = {name: getattr(config, name) for name in ("stages", "drop_patches", "patch_budgets")}
         asked |= {"distill": config.distill.is_on, "siglip2": config.siglip2 != Siglip2Config()}
+        asked |= {"blip": config.blip != BlipConfig()}
         if unread := [name for name, value in asked.items() if value and name not in self.reads_settings]:
             raise UserError(f"The task {type(self).__name__} does not read {unread[0]}. Unset it.")
         self.setup(origin)

@@ -10,6 +10,7 @@ from siglip_jax.data.images import Preprocessing
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError
 from siglip_jax.models.architecture import Architecture, named_image_tower, named_text_tower
+from siglip_jax.models.fusion.bert import BertTower
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.models import open_model
 from siglip_jax.storage.stored_model import StoredModel
@@ -28,6 +29,8 @@ def inherited_towers(config: TrainConfig, start: StoredModel | None, wanted: Seq
         raise UserError(
             f"{start.reference} has no tower that init_towers={config.init_towers} and this task could take."
         )
+    if isinstance(inherited.get("text"), BertTower):
+        raise UserError(f"The text tower of {start.reference} is a BERT, which no task trains. Set init_towers=image.")
     return inherited
 
 

@@ -16,12 +16,19 @@ from siglip_jax.storage.models import open_model
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.tasks import distillation
 from siglip_jax.tasks.base import Origin, Task
+from siglip_jax.tasks.blip import Blip
 from siglip_jax.tasks.caption.task import Caption
 from siglip_jax.tasks.contrastive import ImageText, SimClr
 from siglip_jax.tasks.siglip2.task import Siglip2
 from siglip_jax.training.hooks import BatchTerm, ExampleTerm, Hooks, State, check_name
 
-_BUILT_IN: dict[str, type[Task]] = {"image_text": ImageText, "simclr": SimClr, "caption": Caption, "siglip2": Siglip2}
+_BUILT_IN: dict[str, type[Task]] = {
+    "image_text": ImageText,
+    "simclr": SimClr,
+    "caption": Caption,
+    "siglip2": Siglip2,
+    "blip": Blip,
+}
 
 
 def task_class(config: TrainConfig) -> type[Task]:

@@ -16,11 +16,11 @@ from jaxtyping import Array
 
 from siglip_jax.capacity.costs import Passes
 from siglip_jax.training.hooks import Batch, Context
-from siglip_jax.training.loss import Loss, Values, count_rows
+from siglip_jax.training.loss import MINED, Loss, Values, count_rows
 from siglip_jax.training.microbatches import Replicas, cut, uncut
 from siglip_jax.trees import Tree
 
-Embeddings = dict[str, Array]
+Embeddings = dict[str, Any]
 
 
 class Sums(NamedTuple):
@@ -80,14 +80,20 @@ class Gradient:
             return self.loss.weighted(values), values
 
         (gradients, cotangents), values = jax.grad(total, (0, 1), has_aux=True)(self.trained, embeddings)
-        return values, gradients, cotangents
+        return (
+            values,
+            gradients,
+            cotangents | {MINED: self.loss.mined(embeddings, self.context_of(self.trained, batch))},
+        )
 
     def begin(self, rows: Batch, gradients: Tree) -> tuple[Sums, Tree]:
         """Sums that start from `gradients`, and those that no microbatch adds to. `rows` are a microbatch's shapes."""
 
         def values(rows: Batch) -> Values:
             context = self.context_of(self.trained, rows)
-            return self.loss.over_examples(self.loss.outputs(context, ()), context, self.loss.counts(rows))
+            out = self.loss.outputs(context, self.loss.embeddings)
+            context = self.context_of(self.trained, rows | self.loss.mined(out, context))
+            return self.loss.over_examples(out, context, self.loss.counts(rows))
 
         parts = [part for _, own in self.loss.groups(self.trained, self.loss.embeddings) for part in own]
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(values, rows))
@@ -96,6 +102,7 @@ class Gradient:
 
     def add(self, sums: Sums, rows: Batch, cotangents: Embeddings, counts: Values) -> Sums:
         """The second pass over one microbatch, for the parts that `sums` has."""
+        rows, cotangents = rows | cotangents.get(MINED, {}), {k: own for k, own in cotangents.items() if k != MINED}
 
         def on_a_replica(own: Tree, inputs: tuple[Batch, Embeddings]) -> tuple[Array, Values]:
             context = self.context_of(self.trained | own, inputs[0])

@@ -100,6 +100,9 @@ class ExampleTerm(Term):
 
     # What each row counts for in the mean, such as its number of tokens. Otherwise 1.
     count: Callable[[Batch], Any] | None = None
+    # `mine(images, texts, context)` sees the embeddings of the whole batch, and gives further fields for `batch`, such
+    # as each row's hard negatives. No gradient passes through them.
+    mine: Callable[..., Batch] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

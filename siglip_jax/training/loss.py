@@ -15,6 +15,8 @@ from siglip_jax.trees import Tree
 
 # Terms and their metrics, by name.
 Values = dict[str, Array]
+# Under this name, the mined fields go to the second pass with the embeddings' cotangents.
+MINED = "mined fields"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +51,13 @@ class Loss:
     @property
     def embeddings(self) -> list[str]:
         """The outputs that are needed for the whole batch at once."""
-        return list(dict.fromkeys(name for term in self.batch_terms for name in self._reads(term)))
+        mined = self.objective.embeddings * any(term.mine for term in self.example_terms)
+        return list(dict.fromkeys([*(name for term in self.batch_terms for name in self._reads(term)), *mined]))
 
     def groups(self, trained: Tree, embeddings: Sequence[str]) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
         """(Embeddings, the trained parts below them) whose activations are kept together in the second pass."""
         if self.example_terms:
-            return [(tuple(embeddings), tuple(trained))]
+            return [((*embeddings, MINED), tuple(trained))]
         below = {name: self.objective.parts_of(name) for name in embeddings}
         own = {name: tuple(part for part in trained if parts is None or part in parts) for name, parts in below.items()}
         return [((name,), parts) for name, parts in own.items() if parts]
@@ -76,6 +79,12 @@ class Loss:
             if shape := values[term.name].shape:
                 raise UserError(f"The BatchTerm {term.name} must give a scalar, and gives the shape {shape}.")
         return values
+
+    def mined(self, out: dict[str, Any], context: Context) -> Batch:
+        fields: Batch = {}
+        for mine in filter(None, (term.mine for term in self.example_terms)):
+            fields |= mine(*(out[name] for name in self.objective.embeddings), context)
+        return jax.lax.stop_gradient(fields)
 
     def per_row(self, term: ExampleTerm, out: dict[str, Any], context: Context) -> Values:
         values, rows = term.values(out, context.batch, context=context), count_rows(context.batch)
@@ -104,6 +113,7 @@ class Loss:
 
     def in_one_pass(self, context: Context) -> tuple[Array, Values]:
         out = self.outputs(context, self.embeddings)
+        context = dataclasses.replace(context, batch=context.batch | self.mined(out, context))
         values = self.over_batch(out, context) | self.over_examples(out, context, self.counts(context.batch))
         return self.weighted(values), values
 

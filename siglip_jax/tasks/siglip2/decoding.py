@@ -21,15 +21,20 @@ def in_parallel(batch: Batch, share: float) -> Bool[Array, " batch"]:
     return jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, _PARALLEL)))(batch["key"]) < share
 
 
+def image_mask(out: dict[str, Any], batch: Batch) -> Bool[Array, "batch tokens"] | None:
+    pixels = out["pixels"]
+    if "image_patches" in batch and pixels.ndim == 3:
+        pixels = jnp.take_along_axis(pixels, batch["image_patches"][..., None], axis=1)
+    return real_tokens(pixels, out["image_tokens"].shape[1])
+
+
 def _mean_losses(
     script: Script, out: dict[str, Any], context: Context, parallel: Array | None = None
 ) -> Float[Array, " batch"]:
     """Over each row's scored tokens."""
-    tokens, pixels = out["image_tokens"], out["pixels"]
-    if "image_patches" in context.batch and pixels.ndim == 3:
-        pixels = jnp.take_along_axis(pixels, context.batch["image_patches"][..., None], axis=1)
+    tokens, mask = out["image_tokens"], image_mask(out, context.batch)
     decoder = context.module.bind({"params": context.params}).captioner
-    logits = decoder(script.ids, tokens, real_tokens(pixels, tokens.shape[1]), start=script.start, parallel=parallel)
+    logits = decoder(script.ids, tokens, mask, start=script.start, parallel=parallel)
     return token_losses(logits, script.targets, mesh=context.compute.mesh).sum(axis=1) / (script.stop - script.first)
 
 
