@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf, with_config
 
+from siglip_jax.config.blip import BlipConfig
 from siglip_jax.config.caption import CaptionConfig
 from siglip_jax.config.chat import ChatConfig
 from siglip_jax.config.code import Code
@@ -229,7 +230,7 @@ class TrackConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    task: Literal["image_text", "simclr", "caption", "chat", "siglip2"] | Code = "image_text"
+    task: Literal["image_text", "simclr", "caption", "chat", "siglip2", "blip"] | Code = "image_text"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     batch_size: Annotated[int, Field(gt=0, le=2**24)] = 1024
     microbatch_size: Count | None = None
@@ -261,6 +262,7 @@ class TrainConfig:
     caption: CaptionConfig = dataclasses.field(default_factory=CaptionConfig)
     chat: ChatConfig = dataclasses.field(default_factory=ChatConfig)
     siglip2: Siglip2Config = dataclasses.field(default_factory=Siglip2Config)
+    blip: BlipConfig = dataclasses.field(default_factory=BlipConfig)
     optimizer: OptimizerConfig = OptimizerConfig()
     freeze: FreezeConfig = FreezeConfig()
     lora: LoraConfig = LoraConfig()

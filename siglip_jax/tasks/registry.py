@@ -16,6 +16,7 @@ from siglip_jax.storage.models import open_model
 from siglip_jax.storage.run_folder import RunFolder
 from siglip_jax.tasks import distillation
 from siglip_jax.tasks.base import Origin, Task
+from siglip_jax.tasks.blip import Blip
 from siglip_jax.tasks.caption.chat import Conversations
 from siglip_jax.tasks.caption.task import Caption
 from siglip_jax.tasks.contrastive import ImageText, SimClr
@@ -28,6 +29,7 @@ _BUILT_IN: dict[str, type[Task]] = {
     "caption": Caption,
     "chat": Conversations,
     "siglip2": Siglip2,
+    "blip": Blip,
 }
 
 

@@ -18,7 +18,9 @@ from tests.samples import read_jsonl
 from tests.storage import released_readings
 
 
-@pytest.mark.parametrize(("version", "logits"), [(1, [-2.574766, -2.998351]), (2, [-8.510007, -8.936774]), (3, [-7.502673, -5.004175])])
+@pytest.mark.parametrize(
+    ("version", "logits"), [(1, [-2.574766, -2.998351]), (2, [-8.510007, -8.936774]), (3, [-7.502673, -5.004175])]
+)
 def test_a_released_run_loads_searches_and_resumes(pairs, tmp_path, version, logits):
     with tarfile.open(Path(__file__).with_name(f"format_{version}.tar.gz")) as archive:
         archive.extractall(tmp_path, filter="data")
