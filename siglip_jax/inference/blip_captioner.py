@@ -13,7 +13,7 @@ from siglip_jax import sharding
 from siglip_jax.data.sampling import chunks
 from siglip_jax.errors import UserError
 from siglip_jax.inference.fusion import ImageReader, Prompts, padded, requests, rounded_up
-from siglip_jax.inference.vlm import Answer, Images, Sampling
+from siglip_jax.inference.vlm import SEEDS, Answer, Images, Sampling
 from siglip_jax.models.fusion.blip_captioner import BlipCaptioner
 from siglip_jax.models.language.generation import Sampler
 from siglip_jax.models.layers import Tokens
@@ -74,7 +74,7 @@ class BlipCaptionModel(ImageReader):
         if crops:
             raise UserError("BLIP reads a picture whole, so it takes no crops.")
         rows = [
-            (image, self._beginning(prompt), (settings.seed + number) % 2**31)
+            (image, self._beginning(prompt), (settings.seed + number) % SEEDS)
             for number, (image, prompt) in enumerate(requests(self, images, prompts))
         ]
         passes = self.read_images(rows, lambda row: self.image_row(row[0]))

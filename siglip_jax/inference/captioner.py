@@ -14,7 +14,7 @@ from siglip_jax.data.images import Preprocessing, as_image_list
 from siglip_jax.errors import UserError
 from siglip_jax.inference.model import Model
 from siglip_jax.inference.passes import in_passes
-from siglip_jax.inference.vlm import Answer, Images, Sampling
+from siglip_jax.inference.vlm import SEEDS, Answer, Images, Sampling
 from siglip_jax.models.captioner import Ids, Start
 from siglip_jax.models.language.generation import Sampler
 from siglip_jax.patches import real_tokens
@@ -77,7 +77,7 @@ def generate_batch(
     def prepare(rows: Sequence[tuple[int, int]]) -> tuple[np.ndarray, ...]:
         items = [item for item, _ in rows]
         pixels = {item: model.preprocessing.pixels(pictures[item][0]) for item in set(items)}
-        seeds = [((settings.seed + item) % 2**31, sample) for item, sample in rows]
+        seeds = [((settings.seed + item) % SEEDS, sample) for item, sample in rows]
         return np.stack([pixels[item] for item in items]), given[items], np.array(seeds, np.int32)
 
     sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)

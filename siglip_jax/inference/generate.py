@@ -34,9 +34,10 @@ def sampling_in(options: dict[str, Any]) -> Sampling:
 
 def as_generator(model: ModelLike, dtype: str = "auto") -> Generator:
     found = opened(model)
-    # A dual encoder is the usual mistake, and its weights need not be read to say so.
-    loaded = found if found.description.family == "dual_encoder" else as_model(found, dtype=dtype)
-    if not isinstance(loaded, Generator):
+    # A dual encoder without a decoder is the usual mistake, and its weights need not be read to say so.
+    if getattr(found.description.architecture, "captioner", True) is None:
+        check_family(found, "vlm")
+    if not isinstance(loaded := as_model(found, dtype=dtype), Generator):
         check_family(loaded, "vlm")
     assert isinstance(loaded, Generator)
     return loaded

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 from siglip_jax import files
 from siglip_jax.errors import UserError
 from siglip_jax.models.base import network_of
-from siglip_jax.storage import big_vision, saved_model
+from siglip_jax.storage import big_vision, patch_budget, saved_model
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.huggingface import vlm
 from siglip_jax.storage.huggingface.blip import open_blip
@@ -66,6 +66,8 @@ def check_family(model: _Described, family: str | None) -> None:
 
 
 def _open(model: files.PathLike) -> StoredModel:
+    if option := patch_budget.OPTION.fullmatch(str(model)):
+        return patch_budget.WithBudget(_open(option[1]), option[2])
     if files.suffix(str(model)) == "npz" and files.absolute(model).is_file():
         return big_vision.BigVisionModel(files.absolute(model))
     if not is_hugging_face(model):

@@ -33,6 +33,10 @@ class WithBudget(StoredModel):
     def tokenizer(self) -> Any:
         return self._model.tokenizer
 
+    @property
+    def as_saved(self) -> StoredModel:
+        return self._model
+
     def read(self, target: Tree) -> Tree:
         return self._model.read(target)
 

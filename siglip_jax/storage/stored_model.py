@@ -35,6 +35,11 @@ class StoredModel(abc.ABC):
     def shapes(self) -> Tree:
         return self.description.module().shapes()
 
+    @property
+    def as_saved(self) -> "StoredModel":
+        """Without the options that end a MODEL argument."""
+        return self
+
     def keep_for(self, dependant: str) -> None:  # noqa: B027
         """Keeps these weights from being pruned, because the file `dependant` needs them."""
 

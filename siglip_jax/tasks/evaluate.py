@@ -14,6 +14,7 @@ from siglip_jax.evaluation.zeroshot import zeroshot_scores
 from siglip_jax.inference.fusion import count_reranked
 from siglip_jax.inference.loading import as_dual_encoder, as_model, as_reranker, as_vlm, opened
 from siglip_jax.storage.models import ModelLike
+from siglip_jax.storage.stored_model import StoredModel
 
 # For a model that has no caption.length of its own.
 _CAPTION_TOKENS = 256
@@ -30,9 +31,9 @@ def _own_scores(
     from siglip_jax.tasks.registry import make_task
 
     found = opened(model)
-    stored = getattr(found, "stored", found)
-    if isinstance(stored, RunModel):
-        run, config = stored.run, stored.run.config
+    stored = found if isinstance(found, StoredModel) else found.stored
+    if stored and isinstance(saved := stored.as_saved, RunModel):
+        run, config = saved.run, saved.run.config
         config = dataclasses.replace(
             config, eval=dataclasses.replace(config.eval, prompts=tuple(templates) or config.eval.prompts)
         )

@@ -74,7 +74,7 @@ def read_architecture(repository: Repository) -> Architecture:
     if kind not in IMAGE_DEFAULTS:
         raise UserError(
             f"{repository.name} is a model of type {kind!r}. Supported: "
-            "SigLIP, SigLIP 2 and CLIP; and, to generate, Gemma 3, PaliGemma, LLaVA and SmolVLM."
+            "SigLIP, SigLIP 2 and CLIP; BLIP, ViLT and VisualBERT; and Gemma 3, PaliGemma, LLaVA and SmolVLM 1 and 2."
         )
     image_config, text_config = (
         (config.get(f"{name}_config") or {}) | (config.get(f"{name}_config_dict") or {}) for name in ("vision", "text")

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from siglip_jax import files
+from siglip_jax import files, trees
 from siglip_jax.data.tokenizer import Tokenizer
 from siglip_jax.errors import UserError, suggest
-from siglip_jax.models.architecture import Architecture
+from siglip_jax.models.architecture import Architecture, TextTower
 from siglip_jax.storage.huggingface import configs, hub, names, open_clip, smolvlm
 from siglip_jax.storage.huggingface.model_card import model_card
 from siglip_jax.storage.huggingface.repository import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS
@@ -27,6 +27,8 @@ _FIXED = {
     "image": ("pooling", "projector", "patch_bias", "input_norm", "cross_attention"),
     "text": ("pooling", "projector", "causal", "projector_bias", "cross_attention"),
 }
+# Heads that are trained beside a dual encoder's towers, and that neither format has.
+_LEFT_OUT = ("captioner", "fusion")
 Tensors = dict[str, np.ndarray]
 
 
@@ -55,14 +57,15 @@ def export(
     elif public:
         raise UserError("--public goes with --push OWNER/NAME.")
     stored, (weights_name, converters) = open_model(model), _FORMATS[format]
-    if stored.description.family not in converters:
-        check_family(stored, "dual_encoder")
-    tensors, settings = converters[stored.description.family](stored, push or folder.name)
+    if (family := stored.description.family) not in converters:
+        check_family(stored, family := "dual_encoder")
+    tensors, settings = converters[family](stored, push or folder.name)
+    parameters = trees.count(_exported(stored))
     # A loaded model is described by what it came from, as long as its weights are still those.
     origin = getattr(model, "stored", None) if getattr(model, "reference", None) else None
     documents = {name: json.dumps(own, indent=2) for name, own in settings.items()} | {
         "tokenizer.json": stored.tokenizer.definition.to_str(),
-        "README.md": model_card(origin or stored, format, folder.name, push),
+        "README.md": model_card(origin or stored, parameters, format, folder.name, push),
     }
     _write_folder(Path(folder), weights_name, tensors, documents)
     if push:
@@ -70,17 +73,25 @@ def export(
     return Path(folder)
 
 
+def _exported(stored: StoredModel) -> trees.Tree:
+    return {part: shapes for part, shapes in stored.shapes.items() if part not in _LEFT_OUT}
+
+
 def _check_towers(architecture: Architecture) -> None:
     if architecture.image is None or architecture.text is None:
         raise UserError(
             f"This model has no {'text' if architecture.image else 'image'} tower, and the format needs both."
         )
+    if type(architecture.text) is not TextTower:
+        raise UserError("This model's text tower is a BERT, which cannot be exported.")
 
 
 def _for_open_clip(stored: StoredModel, name: str) -> tuple[Tensors, dict[str, Any]]:
     _check_towers(stored.description.architecture)
+    if stored.description.architecture.image.max_patches:
+        raise UserError("open_clip's format cannot hold a NaFlex model. Export it with --format transformers.")
     config = open_clip.write_config(stored.description, tokenizer_name=name)
-    tensors = to_tensors(open_clip.tensor_names(config["model_cfg"]), stored.read_to_host(stored.shapes))
+    tensors = to_tensors(open_clip.tensor_names(config["model_cfg"]), stored.read_to_host(_exported(stored)))
     return tensors, {OPEN_CLIP_CONFIG: config, "tokenizer_config.json": _tokenizer_config(stored.tokenizer)}
 
 
@@ -100,16 +111,17 @@ def _for_transformers(stored: StoredModel, _: str) -> tuple[Tensors, dict[str, A
     text_config |= {"pad_token_id": tokenizer.pad_id, "bos_token_id": None, "eos_token_id": eos_id}
     config: dict[str, Any] = {"model_type": kind, "vision_config": configs.tower_config(architecture.image)}
     config |= {"text_config": text_config, "dtype": "float32"}
-    tensors = to_tensors(names.DUAL_ENCODERS[kind], stored.read_to_host(stored.shapes))
-    if kind == "siglip":
+    tensors = to_tensors(names.DUAL_ENCODERS[kind], stored.read_to_host(_exported(stored)))
+    if kind != "clip":
         text_config["projection_size"] = architecture.embed_dim
-        config |= {"architectures": ["SiglipModel"], "has_logit_bias": architecture.has_bias}
+        config |= {"architectures": [f"{kind.title()}Model"], "has_logit_bias": architecture.has_bias}
         tensors.setdefault("logit_bias", np.zeros(1, np.float32))
     else:
         config |= {"architectures": ["CLIPModel"], "projection_dim": architecture.embed_dim}
         for tower in ("text_config", "vision_config"):
             config[tower]["projection_dim"] = architecture.embed_dim
-    processor = {"processor_class": "SiglipProcessor" if kind == "siglip" else "CLIPProcessor"}
+    # Siglip2Processor would put 256 patches of 16 px in place of the model's own.
+    processor = {"processor_class": "CLIPProcessor" if kind == "clip" else "SiglipProcessor"}
     return tensors, {
         "config.json": config,
         "tokenizer_config.json": _tokenizer_config(tokenizer) | processor,
@@ -163,7 +175,7 @@ def _write_folder(folder: Path, weights_name: str, tensors: Tensors, documents: 
 def _format_for(architecture: Architecture) -> str:
     assert architecture.text
     obstacles = {}
-    for kind in names.DUAL_ENCODERS:
+    for kind in ("siglip2",) if architecture.image and architecture.image.max_patches else ("siglip", "clip"):
         needed = {"image": configs.IMAGE_DEFAULTS[kind], "text": configs.TEXT_DEFAULTS[kind]}
         obstacles[kind] = [
             f"model.{name}.{field}={getattr(needed[name], field)} (here {getattr(tower, field)})"
@@ -172,9 +184,9 @@ def _format_for(architecture: Architecture) -> str:
             if getattr(tower, field) != getattr(needed[name], field)
             and (kind, getattr(tower, field)) != ("clip", "highest_id")
         ]
-    if architecture.has_bias:
+    if "clip" in obstacles and architecture.has_bias:
         obstacles["clip"].append("no bias in the logits, as with loss.name=infonce")
-    if (architecture.text.pooling, architecture.text.eos_id) == ("eos", configs.LEGACY_EOS):
+    if "clip" in obstacles and (architecture.text.pooling, architecture.text.eos_id) == ("eos", configs.LEGACY_EOS):
         obstacles["clip"].append(f"an EOS id other than {configs.LEGACY_EOS}")
     kind = min(obstacles, key=lambda kind: len(obstacles[kind]))
     if obstacles[kind]:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from siglip_jax import markdown, trees
+from siglip_jax import markdown
 from siglip_jax.storage.description import Description
 from siglip_jax.storage.huggingface.repository import is_hub_id
 from siglip_jax.storage.stored_model import StoredModel
@@ -70,31 +70,31 @@ def _vlm(description: Description, _: str) -> _Family:
     return _Family("image-text-to-text", "A model that answers questions about images", facts, _GENERATION, note)
 
 
-_FAMILIES = {"dual_encoder": _dual_encoder, "vlm": _vlm}
-
-
-def model_card(stored: StoredModel, library: str, folder_name: str, repository: str | None) -> str:
+def model_card(stored: StoredModel, parameters: int, library: str, folder_name: str, repository: str | None) -> str:
     """Of local files it gives only the last part of the name, since the card may be published."""
-    description, run = stored.description, getattr(stored, "run", None)
-    image, family = description.architecture.image, _FAMILIES[description.family](description, library)
-    base = run.config.init_from if run else stored.reference if stored.weight_files() else None
+    description, saved = stored.description, stored.as_saved
+    run, is_as_scored = getattr(saved, "run", None), description == saved.description
+    image, family = description.architecture.image, (_vlm if description.chat else _dual_encoder)(description, library)
+    base = run.config.init_from if run else saved.reference if stored.weight_files() else None
+    base = base and base.partition("#")[0]
+    size = f"up to {image.max_patches} patches" if image.max_patches else f"{image.resolution} px"
     header: dict[str, Any] = {"library_name": library, "pipeline_tag": family.pipeline}
     header |= {"tags": ["siglip-jax"]} | ({"base_model": base.partition("@")[0]} if base and is_hub_id(base) else {})
     facts = {
-        "Image tower": f"{image.depth} layers of width {image.width}; {image.resolution} px, patch {image.patch_size}",
+        "Image tower": f"{image.depth} layers of width {image.width}; {size}, patch {image.patch_size}",
         **family.facts,
-        "Parameters": f"{trees.count(stored.shapes):,}",
+        "Parameters": f"{parameters:,}",
         "Base model": _public_name(base) if base else "none" if run else "not recorded",
     }
     scores = {}
     if run:
-        config, step = run.config, getattr(stored, "step")  # noqa: B009
+        config, step = run.config, getattr(saved, "step")  # noqa: B009
         loss = "cross-entropy" if description.chat else config.loss.name
         facts["Training data"] = _public_name(config.data.train) if config.data.train else "a Python data set"
         facts["Training"] = f"{step:,} steps of {config.batch_size:,} examples, with the {loss} loss"
         held_out = "a held-out part of the training data" if config.data.holdout else "none"
         facts["Evaluation data"] = _public_name(config.data.eval) if config.data.eval else held_out
-        rows = (row for row in run.rows() if row.get("step") == step)
+        rows = (row for row in run.rows() if row.get("step") == step and is_as_scored)
         scores = {
             key: f"{value:.4f}" if isinstance(value, float) else f"{value:,}"
             for row in rows
