@@ -42,7 +42,8 @@ def worth_keeping(
 ) -> dict[str, Kept]:
     """By tower. Only what would come out the same at every visit, and is visited at least once."""
     is_small = data.size <= _MAX_EXAMPLES and all(isinstance(part.source, ListedSource) for part in data.parts)
-    if not is_small or config.stages or config.patch_budgets or config.data.corrupt != CorruptConfig():
+    is_a_run = config.total_examples or config.epochs  # A check of the data has no length.
+    if not (is_small and is_a_run) or config.stages or config.patch_budgets or config.data.corrupt != CorruptConfig():
         return {}
     varies = config.drop_patches or config.data.augment != AugmentConfig() or data.parts[0].source.embedding_dim
     trained, frozen = jax.eval_shape(freezing.split, shapes)

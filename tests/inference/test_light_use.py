@@ -30,7 +30,7 @@ def test_part_of_a_tensor_is_read_transposed_into_memory_that_the_device_takes_o
 def test_a_large_tower_takes_a_few_inputs_without_padding(trained, model, monkeypatch):
     texts, passes, encode = [f"red {'top ' * n}" for n in range(7)], [], dual_encoder._encode
     expected = model.encode_texts(texts)
-    monkeypatch.setattr(dual_encoder.DualEncoderModel, "_rows_per_device", lambda *_: 6)
+    monkeypatch.setattr(dual_encoder.DualEncoderModel, "rows_per_device", lambda *_: 6)
     monkeypatch.setattr(dual_encoder, "_encode", lambda *given: passes.append(len(given[-1])) or encode(*given))
     alone = siglip_jax.load(trained, towers=["text"], mesh=make_mesh(devices=jax.devices()[:1]))
     for count in (2, 7):

@@ -76,7 +76,7 @@ def test_wrong_params_other_peoples_folders_and_damage_are_refused(model, traine
     for content, message in (
         (whole[:-1] + bytes([whole[-1] ^ 1]), "not as it was saved"),
         (whole[:-8], "damaged or incomplete"),
-        (whole.replace(b'format_version\\": 1', b'format_version\\": 9'), "newer siglip-jax"),
+        (whole.replace(b'format_version\\": 2', b'format_version\\": 9'), "newer siglip-jax"),
     ):
         path.write_bytes(content)
         with pytest.raises(UserError, match=message):
