@@ -1,6 +1,6 @@
 """NaFlex against squashing, with the same model and number of tokens, on rendered lines of text.
 
-python -m benchmarks.naflex OUT [--examples N] [--seeds 3]
+python -m benchmarks.naflex OUT [--examples N] [--side 32] [--seeds 3]
 
 A line is an emoji's name, drawn in Pillow's own font. The held-out lines are of the held-out emoji.
 """
@@ -21,8 +21,7 @@ from siglip_jax.allocator import reuse_freed_memory
 from siglip_jax.data.sources import open_source
 from tests.samples import encoded
 
-# Both have 16 tokens of 8 x 8 pixels.
-RUNS = {"squashed to 32 x 32": {}, "NaFlex, 16 patches": {"model.image.max_patches": 16}}
+PATCH = 8
 
 
 def write_lines(split: str, path: Path) -> list[float]:
@@ -38,7 +37,8 @@ def write_lines(split: str, path: Path) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--examples", type=int, default=25_600)
+    parser.add_argument("--examples", type=int, default=102_400)
+    parser.add_argument("--side", type=int, default=32, help="of the square, in pixels")
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     reuse_freed_memory()
@@ -47,8 +47,10 @@ def main() -> None:
     write_lines("train", data["data.train"])
     print("Aspect ratios: least, median, most", np.percentile(write_lines("test", data["data.eval"]), (0, 50, 100)))
     common = {field: str(path) for field, path in data.items()} | {"total_examples": args.examples, "eval.every": None}
-    table = []
-    for number, (name, settings) in enumerate(RUNS.items()):
+    common |= {"model.image.resolution": args.side}
+    table, patches = [], (args.side // PATCH) ** 2
+    runs = {f"squashed to {args.side} px": {}, f"NaFlex, {patches} patches": {"model.image.max_patches": patches}}
+    for number, (name, settings) in enumerate(runs.items()):
         recalls, seconds = [], []
         for seed in range(args.seeds):
             stamps: list[float] = []
