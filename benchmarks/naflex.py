@@ -1,8 +1,9 @@
 """NaFlex against squashing, with the same model and number of tokens, on rendered lines of text.
 
-python -m benchmarks.naflex OUT [--examples N] [--side 32] [--seeds 3]
+python -m benchmarks.naflex OUT [--examples N] [--side 32] [--seeds 3] [--init-from MODEL]
 
 A line is an emoji's name, drawn in Pillow's own font. The held-out lines are of the held-out emoji.
+The model is that of the `emoji` config. With --init-from, it is a released one whose image tower gets LoRA's adapters.
 """
 
 import argparse
@@ -21,8 +22,6 @@ from siglip_jax.allocator import reuse_freed_memory
 from siglip_jax.data.sources import open_source
 from tests.samples import encoded
 
-PATCH = 8
-
 
 def write_lines(split: str, path: Path) -> list[float]:
     """Returns each picture's aspect ratio."""
@@ -40,6 +39,7 @@ def main() -> None:
     parser.add_argument("--examples", type=int, default=102_400)
     parser.add_argument("--side", type=int, default=32, help="of the square, in pixels")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--init-from", help="a fixed-resolution model with patches of 16 px")
     args = parser.parse_args()
     reuse_freed_memory()
     args.out.mkdir(parents=True)
@@ -48,7 +48,10 @@ def main() -> None:
     print("Aspect ratios: least, median, most", np.percentile(write_lines("test", data["data.eval"]), (0, 50, 100)))
     common = {field: str(path) for field, path in data.items()} | {"total_examples": args.examples, "eval.every": None}
     common |= {"model.image.resolution": args.side}
-    table, patches = [], (args.side // PATCH) ** 2
+    if args.init_from:
+        common |= {"init_from": args.init_from, "freeze.towers": ("text",), "batch_size": 16, "eval.at_start": False}
+    config, patch = ("finetune", 16) if args.init_from else ("emoji", 8)
+    table, patches = [], (args.side // patch) ** 2
     runs = {f"squashed to {args.side} px": {}, f"NaFlex, {patches} patches": {"model.image.max_patches": patches}}
     for number, (name, settings) in enumerate(runs.items()):
         recalls, seconds = [], []
@@ -56,7 +59,7 @@ def main() -> None:
             stamps: list[float] = []
             stamp = [lambda _, stamps=stamps: stamps.append(time.process_time())]
             scores = siglip_jax.train(
-                "emoji",
+                config,
                 args.out / f"{number}-{seed}",
                 common | settings | {"seed": seed, "log_every": 1},
                 callbacks=stamp,

@@ -14,8 +14,8 @@ def get_config() -> ConfigDict:
     config.batch_size = 64
     config.epochs = 3
     config.loss.initial_bias = -10.0  # Only for a model that has none, as CLIP.
-    # As the paper adapts its finished models (section 4.6): a hundredth of the learning rate, and no weight decay.
-    config.optimizer.learning_rate = 1e-5
+    config.lora.rank = 8
+    config.optimizer.learning_rate = None  # It follows lora.rank: an adapter's rate would ruin the weights themselves.
     config.optimizer.weight_decay = 0.0
     config.data.holdout = 0.1
     config.eval.at_start = True

@@ -21,6 +21,8 @@ from siglip_jax.errors import UserError, suggest
 
 ConfigLike: TypeAlias = str | Path | ConfigDict | Mapping[str, Any] | TrainConfig
 _CHECKER = pydantic.TypeAdapter(TrainConfig)
+# For an unset learning rate. The second is the paper's for its finished models (section 4.6).
+_RATE_OF_ADAPTERS, _RATE_OF_TRAINED_WEIGHTS = 5e-4, 1e-5
 _WORDS = {"none": None, "null": None, "": None, "true": True, "false": False}
 
 
@@ -73,6 +75,8 @@ def resolve(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> T
     values = _with_objects_named(values, None)
     for field, _ in flatten(values):
         field_type(field)
+    if (given := dict(flatten(values))).get("optimizer.learning_rate", 0) is None:
+        values["optimizer"]["learning_rate"] = _RATE_OF_ADAPTERS if given.get("lora.rank") else _RATE_OF_TRAINED_WEIGHTS
     try:
         checked = _CHECKER.validate_python(values)
     except pydantic.ValidationError as error:

@@ -44,6 +44,11 @@ def test_an_unknown_config_is_refused():
         resolve("emojis")
 
 
+def test_the_rate_of_a_fine_tune_follows_what_it_trains():
+    changes = {}, {"lora.rank": "None"}, {"optimizer.learning_rate": "3e-4"}
+    assert [resolve("finetune", own).optimizer.learning_rate for own in changes] == [5e-4, 1e-5, 3e-4]
+
+
 def test_a_split_is_held_out_only_where_none_is_given():
     assert resolve("finetune").data.holdout == 0.1
     assert resolve("finetune", {"data.eval": "test.csv"}).data.holdout == 0

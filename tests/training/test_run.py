@@ -140,6 +140,7 @@ def test_finetuning_reports_before_and_after_and_keeps_frozen_layers(trained, pa
         "loss.name": "infonce",
     }
     changes |= {
+        "lora.rank": None,
         "freeze.image_layers": -1,
         "model.image.resolution": 24,
         "eval.sets.general": pairs / "labels.jsonl",
