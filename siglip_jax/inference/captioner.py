@@ -96,7 +96,7 @@ def generate_batch(
     answers: list[list[Answer]] = [[] for _ in pictures]
     for (item, _), ids in zip(rows, written, strict=True):
         new = ids[(ids >= 0) & (given[item] < 0)].tolist()
-        box = " ".join(f"{(own - tower.vocab_size + 0.5) / tower.bins:.3f}" for own in new)
-        text = box if is_box else model.tokenizer.decode(new).strip()
+        sides = (f"{(own - tower.vocab_size + 0.5) / tower.bins:.3f}" for own in new)
+        text = " ".join(sides) if is_box else model.tokenizer.decode(new).strip()
         answers[item].append(Answer(text, new, is_box or new[-1] == tower.eos_id, int((given[item] >= 0).sum()) + 1))
     return answers

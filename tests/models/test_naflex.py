@@ -130,12 +130,10 @@ def test_a_run_with_drawn_budgets_resumes_on_another_layout(naflex, tmp_path):
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-def logits_in_transformers(folder, **options):
+def logits_in_transformers(folder, processor=None, **options):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    model, processor = (
-        transformers.AutoModel.from_pretrained(folder),
-        transformers.AutoProcessor.from_pretrained(folder),
-    )
+    model = transformers.AutoModel.from_pretrained(folder)
+    processor = processor or transformers.AutoProcessor.from_pretrained(folder)
     length = model.config.text_config.max_position_embeddings
     inputs = processor(
         text=TEXTS,
@@ -167,13 +165,21 @@ def test_a_checkpoint_of_transformers_gives_its_logits(model, tmp_path):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=model.tokenizer.definition, pad_token="<pad>", model_input_names=["input_ids"]
     )
-    transformers.Siglip2Processor(transformers.Siglip2ImageProcessorPil(max_num_patches=50), tokenizer).save_pretrained(
-        tmp_path
-    )
+    processor = transformers.Siglip2Processor(transformers.Siglip2ImageProcessorPil(max_num_patches=50), tokenizer)
+    processor.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "siglip2"
     for reference, budget in ((tmp_path, 50), (f"{tmp_path}#max_patches=300", 300)):
-        expected = logits_in_transformers(tmp_path, max_num_patches=budget)
+        expected = logits_in_transformers(tmp_path, processor, max_num_patches=budget)
         np.testing.assert_allclose(siglip_jax.load(reference).logits(PICTURES, TEXTS), expected, atol=1e-4)
+
+
+@pytest.mark.parity
+def test_an_export_with_siglip_2s_tokenizer_gives_its_logits_in_transformers(tiny, tmp_path):
+    changes = {"tokenizer": "google/siglip2-base-patch16-224", "model.text.vocab_size": None, "data.eval": None}
+    siglip_jax.train("emoji", tmp_path / "run", tiny | changes | {"model.image.max_patches": 7, "total_examples": 24})
+    expected = logits_in_transformers(siglip_jax.export(tmp_path / "run", tmp_path / "out"))
+    np.testing.assert_allclose(siglip_jax.load(tmp_path / "run").logits(PICTURES, TEXTS), expected, atol=1e-4)
+    assert "auto_map" not in (tmp_path / "out/tokenizer_config.json").read_text()
 
 
 @pytest.mark.parity

@@ -232,8 +232,9 @@ def test_a_run_resumes_across_the_late_start_when_fed_from_the_host(run, tmp_pat
     siglip_jax.resume(moved, {"microbatch_size": 1, "compute.feed": "microbatch"})
     ours, theirs = (read_jsonl(folder / "metrics.jsonl")[-6:] for folder in (moved, run))
     assert [row["consistency"] > 0 for row in ours] == [False] * 2 + [True] * 4
+    # A learnt term's loss is the difference of two logits near 10, which float32 holds to 1e-6.
     for name in ("caption", "box", "consistency", "masked"):
-        assert [row[name] for row in ours] == pytest.approx([row[name] for row in theirs], rel=2e-3)
+        assert [row[name] for row in ours] == pytest.approx([row[name] for row in theirs], rel=2e-3, abs=1e-6)
 
 
 @pytest.mark.slow

@@ -122,9 +122,12 @@ def _for_transformers(stored: StoredModel, _: str) -> tuple[Tensors, dict[str, A
             config[tower]["projection_dim"] = architecture.embed_dim
     # Siglip2Processor would put 256 patches of 16 px in place of the model's own.
     processor = {"processor_class": "CLIPProcessor" if kind == "clip" else "SiglipProcessor"}
+    # For this kind of model AutoTokenizer puts Gemma's rules in place of the file's, unless there is an auto_map.
+    is_like_gemmas = getattr(tokenizer.definition.model, "byte_fallback", False)
+    as_written: dict[str, Any] = {"auto_map": []} if kind == "siglip2" and not is_like_gemmas else {}
     return tensors, {
         "config.json": config,
-        "tokenizer_config.json": _tokenizer_config(tokenizer) | processor,
+        "tokenizer_config.json": _tokenizer_config(tokenizer) | processor | as_written,
         "preprocessor_config.json": configs.preprocessor_config(preprocessing) | processor,
     }
 
