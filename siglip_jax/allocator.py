@@ -22,3 +22,9 @@ def reuse_freed_memory() -> None:
     if mallopt(_MMAP_THRESHOLD, largest):  # An older glibc refuses one so high.
         mallopt(_TRIM_THRESHOLD, -1)
         mallopt(_ARENA_MAX, 1)
+
+
+def release_freed_memory() -> None:
+    """Saving splits the holes that steps leave. The next step then takes new memory, and the holes would stay too."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

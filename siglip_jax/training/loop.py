@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from siglip_jax import cluster, sharding
+from siglip_jax.allocator import release_freed_memory
 from siglip_jax.capacity.chips import peak_flops
 from siglip_jax.data import loader
 from siglip_jax.data.examples import ExampleMaker, Rows
@@ -277,6 +278,7 @@ class Loop:
                     show(number, f"loss {results['loss']:.4f}  {self._note}")
                 if self.needs_state(step):
                     self.end_step(step)
+                    release_freed_memory()
                 if self.has_stopped_early:
                     break
 
