@@ -25,6 +25,6 @@ def reuse_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Saving splits the holes that steps leave. The next step then takes new memory, and the holes would stay too."""
+    """Small blocks split the hole that a step leaves. The next one then takes new memory, and the holes pile up."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

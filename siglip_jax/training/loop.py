@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from siglip_jax import cluster, sharding
+from siglip_jax import cluster, sharding, trees
 from siglip_jax.allocator import release_freed_memory
 from siglip_jax.capacity.chips import peak_flops
 from siglip_jax.data import loader
@@ -27,6 +27,7 @@ from siglip_jax.training.meter import Meter
 from siglip_jax.training.metrics import MetricsLog
 from siglip_jax.training.scoring import Scoreboard
 from siglip_jax.training.signals import StopRequest
+from siglip_jax.training.sizing import LARGE_MODEL_PARAMETERS
 from siglip_jax.training.step import REPORTED, Fixed, Trainer, TrainState
 
 _MAX_SKIPPED_IN_A_ROW = 5
@@ -255,6 +256,10 @@ class Loop:
                 "The data is read in %d streams, so several hosts fetch each. Use more shards or data.lanes.",
                 maker.streams,
             )
+        # Such a step takes far longer than it takes to get its scratch memory anew.
+        has_slow_steps = (
+            sharding.platform_of(trainer.mesh) == "cpu" and trees.count(trainer.shapes) >= LARGE_MODEL_PARAMETERS
+        )
         self.stop.defer()
         with (
             contextlib.ExitStack() as loaders,
@@ -278,6 +283,7 @@ class Loop:
                     show(number, f"loss {results['loss']:.4f}  {self._note}")
                 if self.needs_state(step):
                     self.end_step(step)
+                if step == self._saved or has_slow_steps:
                     release_freed_memory()
                 if self.has_stopped_early:
                     break

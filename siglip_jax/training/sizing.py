@@ -23,6 +23,7 @@ MEASURED_ROWS = 32
 # A CPU is at full speed with this much, and its memory is wanted for other things. A small model may take twice as
 # much, which spares it a second pass.
 _ACTIVATION_BYTES_ON_A_CPU = 3 * 2**28
+LARGE_MODEL_PARAMETERS = 50e6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ def choose_execution(config: TrainConfig, workload: Workload, hardware: Hardware
     )
     limits: Any = {"device_memory": hardware.device_memory}
     if sharding.platform_of(mesh) == "cpu" and not config.microbatch_size:
-        limits["activation_bytes"] = _ACTIVATION_BYTES_ON_A_CPU * (1 + (workload.parameters < 50e6))
+        limits["activation_bytes"] = _ACTIVATION_BYTES_ON_A_CPU * (1 + (workload.parameters < LARGE_MODEL_PARAMETERS))
     execution = choose_layout(config, workload, execution, **limits, slices=hardware.slices)
     # Keeping all activations unrolls the layers, which may take a TPU's compiler long.
     if config.compute.remat == "auto" and sharding.platform_of(mesh) != "tpu":
