@@ -41,6 +41,14 @@ def test_each_recipe_lowers_for_a_tpu_in_bfloat16(name, topology):
     assert {leaf.dtype for leaf in jax.tree.leaves(trainer.state_shapes.trained)} == {np.dtype(np.float32)}
 
 
+@pytest.mark.slow
+def test_siglip_2s_recipe_fits_a_tpu_and_lowers_with_and_without_its_late_terms(siglip):
+    assert json.loads(siglip("plan", "siglip2_b16", "--topology", "v5e-256", "--json")[1])["fits"]
+    early, late = lower(trainer_without_data(resolve("siglip2_b16"), imagined(Topology.parse("v5e-256"))))
+    assert len(products(early)) < len(products(late))
+    assert all("HIGHEST" in line for line in products(late) if "bf16" not in line)
+
+
 def test_float32_and_evaluation_ask_a_tpu_for_full_precision_and_the_loss_follows_its_field():
     hardware = imagined(Topology.parse("v5e-4"))
     trainer = trainer_without_data(
