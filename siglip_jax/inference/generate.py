@@ -35,7 +35,7 @@ def sampling_in(options: dict[str, Any]) -> Sampling:
 def as_generator(model: ModelLike, dtype: str = "auto") -> Generator:
     found = opened(model)
     # A dual encoder without a decoder is the usual mistake, and its weights need not be read to say so.
-    if getattr(found.description.architecture, "captioner", True) is None:
+    if found.description.family == "dual_encoder" and not found.description.architecture.captioner:
         check_family(found, "vlm")
     if not isinstance(loaded := as_model(found, dtype=dtype), Generator):
         check_family(loaded, "vlm")
