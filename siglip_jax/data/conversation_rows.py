@@ -16,6 +16,7 @@ from siglip_jax.data.examples import ExampleMaker, _Example
 from siglip_jax.data.images import BrokenExample, Preprocessing, decode
 from siglip_jax.data.order import Chance, Draw, generator
 from siglip_jax.data.records import Record, short_hash
+from siglip_jax.data.sampling import rounded_up
 from siglip_jax.data.training_set import Part
 from siglip_jax.data.views import WHOLE, Cropping, View, cut_views, most_views
 
@@ -101,7 +102,7 @@ class ConversationEncoder:
 def largest(measured: Iterable[Sizes], max_length: int) -> Sizes:
     """A row that holds them all, as far as `max_length` allows. Accelerators prefer multiples of 8."""
     length, answers, views = np.max([Sizes(1, 1, 1), *measured], axis=0).tolist()
-    length, answers = (min(-(-own // 8) * 8, max_length) for own in (length, answers))
+    length, answers = (min(rounded_up(own, 8), max_length) for own in (length, answers))
     return Sizes(length, answers, views)
 
 

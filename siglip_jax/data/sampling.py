@@ -55,3 +55,7 @@ def sample(source: Source, count: int) -> list[Record]:
         return [source[index] for index in sorted(chosen.tolist())]
     assert isinstance(source, ShardedSource)
     return [record for _, record in itertools.islice(spread_over_units(source, count), count)]
+
+
+def rounded_up(number: int, step: int) -> int:
+    return -(-number // step) * step

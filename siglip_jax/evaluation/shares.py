@@ -10,6 +10,7 @@ import numpy as np
 
 from siglip_jax import cluster
 from siglip_jax.data.records import Record, Selection, ShardedSource, Source
+from siglip_jax.data.sampling import rounded_up
 from siglip_jax.inference.dual_encoder import DualEncoderModel, Embeddings
 
 
@@ -52,7 +53,7 @@ def shared_out(model: DualEncoderModel, source: Source, *, pooled: bool = False)
         return preprocessing.pixels(record.content(), record.name)
 
     size = model.rows_in_a_pass("image")
-    embeddings = model.encode_pixels(range(-(-share * hosts // size) * size), pixels, pooled=pooled)
+    embeddings = model.encode_pixels(range(rounded_up(share * hosts, size)), pixels, pooled=pooled)
     records = [
         Record(name, embeddings[slot], tuple(captions), label, group, problem, identity and identity.encode())
         for _, slot, identity, name, captions, label, group, problem in sorted(

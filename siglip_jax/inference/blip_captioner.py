@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Int32, Integer
 
 from siglip_jax import sharding
-from siglip_jax.data.sampling import chunks
+from siglip_jax.data.sampling import chunks, rounded_up
 from siglip_jax.errors import UserError
-from siglip_jax.inference.fusion import ImageReader, Prompts, padded, requests, rounded_up
+from siglip_jax.inference.fusion import ImageReader, Prompts, padded, requests
 from siglip_jax.inference.vlm import SEEDS, Answer, Images, Sampling
 from siglip_jax.models.fusion.blip_captioner import BlipCaptioner
 from siglip_jax.models.language.generation import Sampler
@@ -100,7 +100,7 @@ class BlipCaptionModel(ImageReader):
             self.params,
             images,
             *self.on_devices((given, ends, np.resize(np.array(seeds, np.int32), len(images)))),
-            sampler=Sampler(settings.temperature, settings.top_k, settings.top_p),
+            sampler=settings.sampler,
             samples=settings.samples,
         )
         by_image = np.asarray(written).reshape(len(images), settings.samples, -1)

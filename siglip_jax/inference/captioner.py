@@ -80,11 +80,10 @@ def generate_batch(
         seeds = [((settings.seed + item) % SEEDS, sample) for item, sample in rows]
         return np.stack([pixels[item] for item in items]), given[items], np.array(seeds, np.int32)
 
-    sampler = Sampler(settings.temperature, settings.top_k, settings.top_p)
     static = (
         model.description.module(model.compute),
         model.preprocessing,
-        sampler,
+        settings.sampler,
         Start.BOX if is_box else Start.CAPTION,
     )
     write = functools.partial(

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int32
 
 from siglip_jax import cluster, sharding
 from siglip_jax.data.images import as_image_list
-from siglip_jax.data.sampling import chunks
+from siglip_jax.data.sampling import chunks, rounded_up
 from siglip_jax.errors import UserError
 from siglip_jax.inference.dual_encoder import DualEncoderModel
 from siglip_jax.inference.model import Model, decoding_threads
@@ -52,10 +52,6 @@ def count_reranked(rerank: Any, rerank_top: int | None, at_least: int = 1) -> in
     if rerank_top is not None and (rerank is None or rerank_top < 1):
         raise UserError("--rerank-top takes a number from 1 up, and goes with --rerank MODEL.")
     return 0 if rerank is None else rerank_top or max(_RERANKED, at_least)
-
-
-def rounded_up(number: int, step: int) -> int:
-    return -(-number // step) * step
 
 
 def padded(rows: Sequence[np.ndarray], length: int, value: Any = 0) -> np.ndarray:

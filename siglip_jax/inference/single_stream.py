@@ -10,8 +10,9 @@ from jaxtyping import Float, UInt8
 from PIL import Image
 
 from siglip_jax.data.images import ImageLike, decode
+from siglip_jax.data.sampling import rounded_up
 from siglip_jax.errors import UserError
-from siglip_jax.inference.fusion import FusionModel, Prompts, Texts, padded, requests, rounded_up, sigmoid
+from siglip_jax.inference.fusion import FusionModel, Prompts, Texts, padded, requests, sigmoid
 from siglip_jax.inference.model import decoding_threads
 from siglip_jax.inference.vlm import Answer, Sampling
 from siglip_jax.models.fusion.vilt import Patches

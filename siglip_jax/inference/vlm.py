@@ -16,7 +16,7 @@ from siglip_jax import sharding
 from siglip_jax.data.chat import Chat, Prompt
 from siglip_jax.data.conversations import Messages
 from siglip_jax.data.images import ImageLike, Preprocessing, as_image_list, decode
-from siglip_jax.data.sampling import chunks
+from siglip_jax.data.sampling import chunks, rounded_up
 from siglip_jax.data.views import View, cut_views
 from siglip_jax.errors import UserError
 from siglip_jax.inference.model import Model, unit_vectors
@@ -58,6 +58,10 @@ class Sampling:
             if not is_valid:
                 raise UserError(f"{rule}.")
 
+    @property
+    def sampler(self) -> generation.Sampler:
+        return generation.Sampler(self.temperature, self.top_k, self.top_p)
+
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
@@ -83,7 +87,7 @@ def _logits(vlm: Vlm, params: Tree, ids: jax.Array, positions: Positions, featur
 
 
 def _rounded_up(length: int) -> int:
-    return -(-length // _LENGTH_STEP) * _LENGTH_STEP
+    return rounded_up(length, _LENGTH_STEP)
 
 
 def _power_of_two(at_least: float) -> int:
@@ -266,7 +270,7 @@ class VisionLanguageModel(Model):
             np.int32((sampling.seed + np.arange(len(lengths))) % SEEDS),
             limits,
             samples=sampling.samples,
-            sampler=generation.Sampler(sampling.temperature, sampling.top_k, sampling.top_p),
+            sampler=sampling.sampler,
             stop_ids=stop_ids,
             capacity=_rounded_up(int(limits.max())),
             placement=sharding.replicated(self.mesh),
